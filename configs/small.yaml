@@ -1,0 +1,13 @@
+# A small model that trains on a CPU. Give it data with --train_sets.
+text_model: HuggingFaceTB/SmolLM2-135M-Instruct
+audio_model: openai/whisper-tiny
+projector_hidden_size: 1024
+
+# The projector joins 8 frames into a token. Shifting the frames keeps it from memorising clips.
+max_dropped_frames: 7
+
+batch_size: 8
+lr: 2e-3
+lr_warmup_steps: 10
+lr_scheduler: cosine_with_min_lr
+lr_scheduler_kwargs: {min_lr_rate: 0.1}

@@ -1,0 +1,1 @@
+"""Times scenarios against a plain baseline."""

@@ -1,0 +1,1 @@
+"""Reads settings from flags and YAML files, and reports to the terminal. Imports no heavy library."""

@@ -1,0 +1,94 @@
+"""Starts the ranks of a run on this machine, and leaves none behind."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from ultravox.cli.terminal import ERROR_FILE_VARIABLE
+
+RENDEZVOUS_VARIABLE = "ULTRAVOX_RENDEZVOUS"
+_LAUNCHER_VARIABLE = "ULTRAVOX_LAUNCHER_PID"
+_POLL_SECONDS = 0.05
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def started_by_launcher() -> bool:
+    """Whether torchrun, accelerate, srun or `launch` made this process one of several ranks."""
+    return "RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1
+
+
+def exit_with_launcher() -> None:
+    """A rank that outlived its launcher would go on holding the run folder and the device."""
+    launcher = int(os.environ.get(_LAUNCHER_VARIABLE, os.getppid()))
+
+    def watch() -> None:
+        while os.getppid() == launcher:
+            time.sleep(2 * _POLL_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def launch(python_arguments: Sequence[str], count: int) -> int:
+    """Run `python ARGUMENTS` as `count` ranks that meet through a file and talk over loopback."""
+    with tempfile.TemporaryDirectory(prefix="ultravox-ranks-") as scratch:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        shared = {
+            "OMP_NUM_THREADS": str(max(usable_cores() // count, 1)),
+            "GLOO_SOCKET_IFNAME": loopback,
+            "NCCL_SOCKET_IFNAME": loopback,
+            **os.environ,
+            "WORLD_SIZE": str(count),
+            "LOCAL_WORLD_SIZE": str(count),
+            "MASTER_ADDR": "127.0.0.1",
+            RENDEZVOUS_VARIABLE: f"file://{scratch}/rendezvous",
+            _LAUNCHER_VARIABLE: str(os.getpid()),
+        }
+        errors = [Path(scratch) / f"error-{rank}" for rank in range(count)]
+        ranks = [
+            subprocess.Popen(
+                [sys.executable, *python_arguments],
+                env={**shared, "RANK": str(rank), "LOCAL_RANK": str(rank), ERROR_FILE_VARIABLE: str(errors[rank])},
+            )
+            for rank in range(count)
+        ]
+        previous = signal.signal(signal.SIGTERM, lambda *_: [process.terminate() for process in ranks])
+        try:
+            return _supervise(ranks, errors)
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+            for process in ranks:
+                process.kill()
+                process.wait()
+
+
+def _supervise(ranks: list[subprocess.Popen[bytes]], errors: list[Path]) -> int:
+    stopped = 128 + signal.SIGTERM
+    while True:
+        statuses = [process.poll() for process in ranks]
+        killed = [rank for rank, status in enumerate(statuses) if status is not None and status < 0]
+        if killed:
+            name = signal.Signals(-ranks[killed[0]].returncode).name
+            print(f"error: rank {killed[0]} was killed by {name}. Continue with --resume.", file=sys.stderr)
+            return 128 - ranks[killed[0]].returncode
+        if failed := [rank for rank, status in enumerate(statuses) if status not in (None, 0, stopped)]:
+            # The earliest error is the cause; later ones only say that a peer went away.
+            written = sorted((file for file in errors if file.exists()), key=lambda file: file.stat().st_mtime_ns)
+            if not written:
+                print(f"error: rank {failed[0]} exited with status {statuses[failed[0]]}.", file=sys.stderr)
+                return ranks[failed[0]].returncode
+            message = written[0].read_text(encoding="utf-8")
+            print(message, file=sys.stderr)
+            return 2 if message.startswith("error:") else 1
+        if None not in statuses:
+            return max(process.returncode for process in ranks)
+        time.sleep(_POLL_SECONDS)

@@ -1,0 +1,127 @@
+"""Builds a settings dataclass from YAML files and flags. Later files override earlier ones, and flags override files."""
+
+import argparse
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import simple_parsing
+import yaml
+
+from ultravox.cli.typed_values import convert, normal_key, suggestion
+from ultravox.model.input_errors import InputError
+
+Settings = TypeVar("Settings")
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.YAMLError(f"the key '{key.value}' is set twice (line {key.start_mark.line + 1})")
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+class _Parser(simple_parsing.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See --help.")
+
+
+def read_yaml(path: str | Path) -> dict[str, Any]:
+    try:
+        content = yaml.load(Path(path).read_bytes(), _UniqueKeyLoader)
+    except OSError as error:
+        raise InputError(f"Cannot read the config file {path}: {error.strerror}.") from error
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if content is not None and not isinstance(content, dict):
+        raise InputError(f"{path} must hold `key: value` lines.")
+    return {normal_key(key): value for key, value in (content or {}).items()}
+
+
+def merge(*layers: dict[str, Any]) -> dict[str, Any]:
+    """Mappings merge key by key; lists and other values replace."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            both = isinstance(value, dict) and isinstance(merged.get(key), dict)
+            merged[key] = merge(merged[key], value) if both else value
+    return merged
+
+
+def _flag_value(text: str) -> Any:
+    """A flag's text stays text, unless it is written as a YAML mapping or list."""
+    try:
+        return yaml.safe_load(text) if text.lstrip().startswith(("{", "[")) else text
+    except yaml.YAMLError as error:
+        raise InputError(f"{text} is not valid YAML: {' '.join(str(error).split())}") from error
+
+
+def structured(default_factory: Any = list) -> Any:
+    """A field whose flag takes plain words or YAML, such as `a.jsonl '{name: b.jsonl, weight: 2}'`."""
+    shape = {"nargs": "*"} if default_factory is list else {}
+    return simple_parsing.field(default_factory=default_factory, type=_flag_value, metavar="YAML", **shape)
+
+
+def _flag_names(settings: Any, prefix: str = "") -> dict[str, bool]:
+    """Each dotted key, and whether it is a group of keys."""
+    names = {}
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        names[prefix + field.name] = dataclasses.is_dataclass(value)
+        if dataclasses.is_dataclass(value):
+            names |= _flag_names(value, f"{prefix}{field.name}.")
+    return names
+
+
+def _nested(dotted: str, value: Any) -> dict[str, Any]:
+    key, _, rest = dotted.partition(".")
+    return {key: _nested(rest, value) if rest else value}
+
+
+def read_layers(settings_class: Any, argv: Sequence[str], program: str, description: str | None) -> dict[str, Any]:
+    """The values that the user set, by file or flag, merged but not yet converted."""
+    parser = _Parser(
+        prog=program,
+        description=description,
+        allow_abbrev=False,
+        argument_generation_mode=simple_parsing.ArgumentGenerationMode.NESTED,
+        nested_mode=simple_parsing.NestedMode.WITHOUT_ROOT,
+    )
+    parser.add_argument(
+        "--config_path", nargs="+", action="extend", default=[], metavar="FILE", help="YAML files, later over earlier."
+    )
+    parser.add_arguments(settings_class, dest="settings")
+    known, given, words = _flag_names(settings_class()), [], []
+    for word in argv:
+        if word.startswith("--") and " " not in word.partition("=")[0]:
+            flag, equals, value = word.partition("=")
+            name = normal_key(flag[2:])
+            if name not in (*known, "config_path", "help"):
+                convert(_nested(name, None), settings_class)  # names the nearest key
+                raise InputError(f"Unknown flag '--{name}'. {suggestion(name, known)}")
+            given.append(name)
+            word = f"--{name}{equals}{value}"
+        words.append(word)
+    groups = [name for name in dict.fromkeys(given) if known.get(name)]
+    for group in groups:
+        parser.add_argument(f"--{group}", type=_flag_value, dest=f"whole_{group}", help=argparse.SUPPRESS)
+    parsed = parser.parse_args(words)
+    layers = [read_yaml(path) for path in parsed.config_path]
+    layers += [_nested(group, getattr(parsed, f"whole_{group}")) for group in groups]
+    for name in given:
+        if known.get(name) is False:
+            value = parsed.settings
+            for part in name.split("."):
+                value = getattr(value, part)
+            if isinstance(value, list):
+                value = [item for entry in value for item in (entry if isinstance(entry, list) else [entry])]
+            layers.append(_nested(name, value))
+    return merge(*layers)
+
+
+def parse_settings(settings_class: type[Settings], argv: Sequence[str], program: str, about: str | None) -> Settings:
+    return convert(read_layers(settings_class, argv, program, about), settings_class)

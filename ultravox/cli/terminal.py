@@ -1,0 +1,52 @@
+"""How every command talks to the terminal: one log, and one message for a user's mistake."""
+
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ultravox.model.input_errors import InputError
+
+# Set by our launcher: where a rank leaves its error, so that the user reads one message and not one per rank.
+ERROR_FILE_VARIABLE = "ULTRAVOX_ERROR_FILE"
+USER_ERROR_STATUS = 2
+INTERRUPTED_STATUS = 130
+
+Command = Callable[[Sequence[str]], int | None]
+
+
+def configure_output() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    first_rank = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
+    if not (first_rank and sys.stderr.isatty()):
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    log = logging.getLogger("ultravox")
+    log.handlers = [logging.StreamHandler()]
+    log.setLevel(logging.INFO if first_rank else logging.ERROR)
+    log.propagate = False
+
+
+def _report(message: str) -> None:
+    if file := os.environ.get(ERROR_FILE_VARIABLE):
+        Path(file).write_text(message, encoding="utf-8")
+    else:
+        print(message, file=sys.stderr)
+
+
+def run_command(command: Command, argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    configure_output()
+    try:
+        return command(sys.argv[1:] if argv is None else argv) or 0
+    except InputError as error:
+        _report(f"error: {error}")
+        return USER_ERROR_STATUS
+    except KeyboardInterrupt:
+        return INTERRUPTED_STATUS
+    except Exception:
+        _report(traceback.format_exc())
+        return 1

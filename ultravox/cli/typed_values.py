@@ -1,0 +1,90 @@
+"""Converts values from YAML or flags to the types that a settings dataclass declares."""
+
+import dataclasses
+import difflib
+import math
+import types
+import typing
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ultravox.model.input_errors import InputError
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name, names, n=1, cutoff=0.3)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+def normal_key(key: Any) -> str:
+    return str(key).strip().lower().replace("-", "_")
+
+
+def convert(value: Any, hint: Any, key: str = "") -> Any:
+    origin, members = typing.get_origin(hint), typing.get_args(hint)
+    if hint is Any:
+        return _untyped(value)
+    if origin in (typing.Union, types.UnionType):
+        if type(None) in members and (value is None or value in ("null", "None", "")):
+            return None
+        return convert(value, members[0], key)
+    if origin in (list, Sequence):
+        items = [] if value is None else value if isinstance(value, list) else [value]
+        return [convert(item, members[0], key) for item in items]
+    if origin is dict:
+        return {str(name): convert(item, members[1], f"{key}.{name}") for name, item in _mapping(value, key).items()}
+    if dataclasses.is_dataclass(hint):
+        return _build(hint, value, key)
+    return _scalar(value, hint, key)
+
+
+def _untyped(value: Any) -> Any:
+    """YAML reads `1e-5` as text."""
+    if isinstance(value, str) and "e" in value.lower():
+        try:
+            return float(value)
+        except ValueError:
+            return value
+    return value
+
+
+def _mapping(value: Any, key: str) -> dict[Any, Any]:
+    if value is not None and not isinstance(value, dict):
+        raise InputError(f"{key} must be a mapping such as {{name: value}}, not {value!r}.")
+    return value or {}
+
+
+def _build(settings_class: Any, value: Any, key: str) -> Any:
+    fields = {field.name: field for field in dataclasses.fields(settings_class)}
+    if "name" in fields and isinstance(value, str):
+        value = {"name": value}
+    given = {normal_key(name): item for name, item in _mapping(value, key).items()}
+    prefix, hints = f"{key}." if key else "", typing.get_type_hints(settings_class)
+    for name in given.keys() - fields.keys():
+        if name in getattr(settings_class, "NOT_YET_SUPPORTED", ()):
+            raise InputError(f"'{prefix}{name}' is not supported yet. Remove it.")
+        raise InputError(f"Unknown key '{prefix}{name}'. {suggestion(name, fields)}")
+    for name, field in fields.items():
+        if name not in given and field.default is field.default_factory is dataclasses.MISSING:
+            raise InputError(f"An entry of {key} lacks '{name}'.")
+    return settings_class(**{name: convert(item, hints[name], prefix + name) for name, item in given.items()})
+
+
+def _scalar(value: Any, hint: Any, key: str) -> Any:
+    text = str(value).strip().lower()
+    if hint is bool and text in _BOOLEANS:
+        return _BOOLEANS[text]
+    if hint is str and value is not None and not isinstance(value, bool | list | dict):
+        return str(value)
+    if hint in (int, float) and not isinstance(value, bool):
+        try:
+            number = float(text)
+        except ValueError:
+            number = math.nan
+        if math.isfinite(number) and (hint is float or number.is_integer()):
+            return value if isinstance(value, hint) else hint(number)
+    raise InputError(f"{key} must be {_TYPE_NAMES[hint]}, not {value!r}.")

@@ -1,0 +1,1 @@
+"""From files to tokenized examples: sources, conversations, the mix, audio and augmentation."""

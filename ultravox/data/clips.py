@@ -1,0 +1,53 @@
+"""A reference to some audio, which is decoded only when it is needed."""
+
+import functools
+import hashlib
+import os
+from dataclasses import dataclass
+
+import numpy as np
+
+from ultravox.model.input_errors import InputError
+from ultravox.model.waveforms import check_header, open_audio, read_audio, stated_seconds
+
+
+@functools.lru_cache(maxsize=4096)
+def _file_digest(path: str, _version: tuple[int, ...]) -> str:
+    with open(path, "rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class Clip:
+    file: str | bytes
+    start: float = 0.0
+    end: float | None = None
+    channel: int | None = None
+
+    def read(self, max_seconds: float) -> np.ndarray:
+        return read_audio(self.file, self.start, self.end, self.channel, max_seconds)
+
+    def stated_seconds(self) -> float | None:
+        """The length that the header gives, with nothing decoded."""
+        with open_audio(self.file) as container:
+            end = self.end or stated_seconds(container)
+        return None if end is None else end - self.start
+
+    def check_header(self, max_seconds: float) -> None:
+        """Raises InputError for what can be known to be wrong with nothing decoded."""
+        with open_audio(self.file) as container:
+            check_header(container, self.file, (self.start, self.end), self.channel, max_seconds)
+
+    def digest(self) -> str:
+        """Names the sound itself: the same for a copy, and different once the file is overwritten."""
+        if isinstance(self.file, bytes):
+            content = hashlib.sha256(self.file).hexdigest()
+        else:
+            try:
+                status = os.stat(self.file)
+                content = _file_digest(self.file, (status.st_ino, status.st_size, status.st_ctime_ns))
+            except FileNotFoundError as error:
+                raise InputError(f"The audio file {self.file} does not exist.") from error
+            except OSError as error:
+                raise InputError(f"The audio file {self.file} cannot be read: {error.strerror}.") from error
+        return f"{content}:{self.start}:{self.end}:{self.channel}"

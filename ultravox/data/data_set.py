@@ -1,0 +1,52 @@
+"""A source together with the templates and limits under which a run uses it."""
+
+from dataclasses import dataclass
+
+from ultravox.data.records import Record, Source
+from ultravox.data.settings import SetEntry
+
+
+@dataclass(frozen=True)
+class Row:
+    """One use of a record, with all that a worker needs to prepare it. `seed` differs by row and by pass."""
+
+    record: Record
+    entry: SetEntry
+    loss_function: str
+    max_seconds: float
+    seed: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class SkippedRow:
+    set: str
+    file: str
+    line: int
+    reason: str
+
+    @classmethod
+    def of(cls, row: Row, error: Exception) -> "SkippedRow":
+        return cls(row.entry.name, row.record.file, row.record.line, str(error))
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class DataSet:
+    """Uses the first `size` rows of `source`."""
+
+    entry: SetEntry
+    source: Source
+    size: int
+    weight: float
+    loss_function: str
+    max_seconds: float
+
+    def row(self, index: int, seed: tuple[int, ...] = ()) -> Row:
+        return Row(self.source.record(index), self.entry, self.loss_function, self.max_seconds, (*seed, index))
+
+    def sample(self, count: int) -> list[Row]:
+        """Up to `count` rows: spread evenly, or from the start of a stream."""
+        count = min(count, self.size)
+        return [self.row(index if self.source.is_stream else index * self.size // count) for index in range(count)]

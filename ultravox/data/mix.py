@@ -1,0 +1,124 @@
+"""Decides which rows each step uses, and which rank takes each.
+
+All of it is a function of the seed and the step, so a resumed run computes its place and reads nothing to get there.
+"""
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ultravox.data.data_set import DataSet, Row
+from ultravox.data.records import estimated_seconds
+from ultravox.model.input_errors import InputError
+
+# Sets are interleaved within stretches of this many rows, so that an epoch's plan is never held whole.
+_STRETCH_ROWS = 4096
+# A row's fixed cost (its prompt and end of turn), as seconds of speech.
+_ROW_OVERHEAD_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The `position`-th row of one pass over one set."""
+
+    set_index: int
+    pass_number: int
+    position: int
+
+
+class Mix:
+    def __init__(self, sets: list[DataSet], global_batch: int, seed: int, shuffle: bool = True) -> None:
+        self.sets, self.global_batch, self.seed, self.shuffle = sets, global_batch, seed, shuffle
+        self._counts = np.array([round(data_set.size * data_set.weight) for data_set in sets], np.int64)
+        for data_set, count in zip(sets, self._counts, strict=True):
+            if count == 0:
+                raise InputError(f"A weight of {data_set.weight:g} leaves no row of '{data_set.entry.name}'. Raise it.")
+        self.epoch_rows = int(self._counts.sum())
+        self.steps_per_epoch = math.ceil(self.epoch_rows / global_batch)
+        stretches = math.ceil(self.epoch_rows / _STRETCH_ROWS)
+        # (stretches + 1, sets): how many rows each set has given when a stretch begins.
+        self._drawn_before = np.arange(stretches + 1)[:, None] * self._counts // stretches
+        self._stretch_starts = self._drawn_before.sum(axis=1)
+        self._stretch = functools.lru_cache(maxsize=2)(self._plan_stretch)
+        self._order = functools.lru_cache(maxsize=2 * len(sets))(self._plan_pass)
+
+    def _plan_stretch(self, epoch: int, stretch: int) -> list[Draw]:
+        before, after = self._drawn_before[stretch : stretch + 2]
+        turns = np.repeat(np.arange(len(self.sets)), after - before)
+        if self.shuffle:
+            np.random.default_rng([self.seed, 0, epoch, stretch]).shuffle(turns)
+        counters = [itertools.count(int(start)) for start in epoch * self._counts + before]
+        return [Draw(turn, *divmod(next(counters[turn]), self.sets[turn].size)) for turn in turns.tolist()]
+
+    def _plan_pass(self, set_index: int, pass_number: int) -> "np.ndarray | StreamOrder":
+        data_set = self.sets[set_index]
+        seed = (self.seed, 1, set_index, pass_number) if self.shuffle else None
+        if data_set.source.is_stream:
+            return data_set.source.order(data_set.size, seed)  # type: ignore[attr-defined]
+        return np.random.default_rng(seed).permutation(data_set.size) if seed else np.arange(data_set.size)
+
+    def draws(self, step: int) -> list[Draw]:
+        """The global batch of a step, counted from 0. An epoch's last batch may be short."""
+        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
+        first = step_in_epoch * self.global_batch
+        places = np.arange(first, min(first + self.global_batch, self.epoch_rows))
+        stretches = np.searchsorted(self._stretch_starts, places, side="right") - 1
+        offsets = places - self._stretch_starts[stretches]
+        return [self._stretch(epoch, at)[offset] for at, offset in zip(stretches.tolist(), offsets, strict=True)]
+
+    def _index(self, draw: Draw, world_size: int) -> int:
+        data_set, position = self.sets[draw.set_index], draw.position
+        if data_set.source.is_stream:
+            # Each rank reads its own consecutive part of the pass, so no shard is downloaded by all of them.
+            rows_each, longer_parts = divmod(data_set.size, world_size)
+            offset, rank = divmod(position, world_size)
+            position = rank * rows_each + min(rank, longer_parts) + offset
+        return int(self._order(draw.set_index, draw.pass_number)[position])
+
+    def _share(self, draws: list[Draw], rank: int, world_size: int) -> list[Draw]:
+        """Longest row first, each to the rank with the least work so far."""
+        if world_size == 1:
+            return draws
+        costs = {
+            draw: estimated_seconds(source.metadata(self._index(draw, world_size))) + _ROW_OVERHEAD_SECONDS
+            for draw in draws
+            if not (source := self.sets[draw.set_index].source).is_stream
+        }
+        owners = {draw: draw.position % world_size for draw in draws if draw not in costs}
+        typical = sum(costs.values()) / len(costs) if costs else 1.0
+        loads = np.bincount(list(owners.values()), minlength=world_size) * typical
+        for draw in sorted(costs, key=costs.__getitem__, reverse=True):
+            owners[draw] = int(loads.argmin())
+            loads[owners[draw]] += costs[draw]
+        return [draw for draw in draws if owners[draw] == rank]
+
+    def rows(self, step: int, rank: int = 0, world_size: int = 1) -> list[Row]:
+        return [
+            self.sets[draw.set_index].row(self._index(draw, world_size), (draw.set_index, draw.pass_number))
+            for draw in self._share(self.draws(step), rank, world_size)
+        ]
+
+    def passes_over(self, data_set: DataSet, steps: int) -> float:
+        return data_set.weight * steps / self.steps_per_epoch
+
+
+class StreamOrder:
+    """Shuffles shards, and rows within blocks, so that neighbouring positions are read together."""
+
+    def __init__(self, shard_sizes: list[int], block_rows: int, seed: tuple[int, ...] | None) -> None:
+        self._sizes, self._block_rows, self._seed = shard_sizes, block_rows, seed
+        self._first_rows = np.cumsum([0, *shard_sizes])
+        self._shards = np.random.default_rng(seed).permutation(len(shard_sizes)) if seed else range(len(shard_sizes))
+        self._first_positions = np.cumsum([0, *(shard_sizes[shard] for shard in self._shards)])
+
+    def __getitem__(self, position: int) -> int:
+        place = int(np.searchsorted(self._first_positions, position, side="right")) - 1
+        shard = int(self._shards[place])
+        block, offset = divmod(position - int(self._first_positions[place]), self._block_rows)
+        if self._seed:
+            rows = min(self._block_rows, self._sizes[shard] - block * self._block_rows)
+            offset = int(np.random.default_rng([*self._seed, shard, block]).permutation(rows)[offset])
+        return int(self._first_rows[shard]) + block * self._block_rows + offset

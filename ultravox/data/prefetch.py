@@ -1,0 +1,62 @@
+"""Maps a function over items in worker processes, in order and a few items ahead."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, TypeVar
+
+import torch
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class _Mapper(torch.utils.data.Dataset[Any]):
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.function = function
+
+    def __getitem__(self, item: Any) -> Any:
+        return self.function(item)
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _start_worker(_worker: int) -> None:
+    # A scheduler signals the whole job, and the run needs its workers until it has saved.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    parent = os.getppid()
+
+    def exit_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+
+
+def prefetch(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Generator[Result, None, None]:
+    """Close the generator when done with it: its workers ignore the signal that Python would end them with."""
+    if workers == 0:
+        yield from map(function, items)
+        return
+    loader = torch.utils.data.DataLoader(
+        _Mapper(function),
+        batch_size=None,
+        sampler=items,
+        num_workers=workers,
+        collate_fn=_unchanged,
+        worker_init_fn=_start_worker,
+        multiprocessing_context="fork" if sys.platform == "linux" else None,
+    )
+    results: Any = iter(loader)
+    try:
+        yield from results
+    finally:
+        results._shutdown_workers()
+        for worker in results._workers:
+            worker.kill()

@@ -1,0 +1,1 @@
+"""Generation, shared by every command that has a model answer."""

@@ -1,0 +1,87 @@
+"""The contents of config.json."""
+
+from typing import Any
+
+import transformers
+
+from .input_errors import InputError
+from .model_files import read_backbone_config, read_config_file
+
+FORMAT_VERSION = 1
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+AUTO_MAP = {
+    "AutoConfig": "ultravox_config.UltravoxConfig",
+    "AutoModel": "ultravox_model.UltravoxModel",
+    "AutoProcessor": "ultravox_processing.UltravoxProcessor",
+}
+PIPELINES = {
+    "ultravox-pipeline": {"impl": "ultravox_pipeline.UltravoxPipeline", "pt": ["AutoModel"], "type": "multimodal"}
+}
+
+
+def hub_options_of(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: kwargs[name] for name in HUB_OPTIONS if kwargs.get(name) is not None}
+
+
+class UltravoxConfig(transformers.PreTrainedConfig):
+    """Names the two backbones and gives the projector's shape.
+
+    A backbone with an id takes its config and weights from there, at the recorded revision. One without has its
+    config inline and its weights in the checkpoint. `hidden_size` is the projector's width, not the LLM's.
+    """
+
+    model_type = "ultravox"
+
+    audio_model_id: str | None = None
+    text_model_id: str | None = None
+    audio_model_revision: str | None = None
+    text_model_revision: str | None = None
+    audio_config: Any = None
+    text_config: Any = None
+    hidden_size: int = 4096
+    stack_factor: int = 8
+    norm_init: float = 0.4
+    projector_act: str = "swiglu"
+    projector_ln_mid: bool = False
+    audio_latency_block_size: int | None = None
+    audio_token_index: int | None = None
+    audio_model_lora_config: dict[str, Any] | None = None
+    text_model_lora_config: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    stop_token_ids: list[int] | None = None
+    vocab_size: int | None = None
+    format_version: int | None = None
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if (self.format_version or 0) > FORMAT_VERSION:
+            raise InputError(
+                f"This model has format version {self.format_version}, and this code reads up to {FORMAT_VERSION}. "
+                "Upgrade ultravox."
+            )
+        if self.projector_act != "swiglu":
+            raise InputError(f"projector_act is '{self.projector_act}', but only 'swiglu' projectors are supported.")
+        for side in ("audio", "text"):
+            source, inline = getattr(self, f"{side}_model_id"), getattr(self, f"{side}_config")
+            if source is not None and not isinstance(inline, transformers.PreTrainedConfig):
+                inline = read_backbone_config(source, f"{side}_model", getattr(self, f"{side}_model_revision"))
+            elif isinstance(inline, dict):
+                inline = transformers.AutoConfig.for_model(**inline)
+            setattr(self, f"{side}_config", inline)
+        if self.text_config is not None:
+            self.vocab_size = self.text_config.get_text_config().vocab_size
+        super().__post_init__(**kwargs)
+
+    @classmethod
+    def read(cls, source: str, **hub_options: Any) -> "UltravoxConfig":
+        """Like `from_pretrained`, with a clear error for anything that is not an Ultravox model."""
+        stored = cls._dict_from_json_file(read_config_file(source, "model", **hub_options))
+        if stored.get("model_type") != cls.model_type:
+            raise InputError(f"'{source}' is a '{stored.get('model_type')}' model, not an Ultravox checkpoint.")
+        return cls(**stored)
+
+    def to_dict(self) -> dict[str, Any]:
+        stored = super().to_dict()
+        for side in ("audio", "text"):
+            if stored[f"{side}_model_id"] is not None:
+                del stored[f"{side}_config"]
+        return {**stored, "format_version": FORMAT_VERSION, "auto_map": AUTO_MAP, "custom_pipelines": PIPELINES}

@@ -1,0 +1,179 @@
+"""Turns chat text and audio into the model's inputs."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+from transformers.utils import cached_file
+
+from .audio_encoders import W2V_BERT, WHISPER, frame_count
+from .chat_text import AUDIO_PLACEHOLDER, ChatText, check_placeholders
+from .input_errors import InputError, first_line
+from .model_files import hub_revision
+from .ultravox_config import AUTO_MAP, UltravoxConfig, hub_options_of
+from .waveforms import SAMPLE_RATE, to_waveform
+
+_HOP = 160
+_CHUNK_SAMPLES = 30 * SAMPLE_RATE
+# Enough for two frames in every member of the wav2vec2 family, whose normalisation fails on one.
+_MIN_WAV2VEC2_SAMPLES = 880
+
+
+def load_feature_extractor(config: UltravoxConfig) -> Any:
+    source, audio_config = config.audio_model_id, config.audio_config
+    if audio_config.model_type == WHISPER:
+        return transformers.WhisperFeatureExtractor(feature_size=audio_config.num_mel_bins)
+    if source is None:
+        bert = audio_config.model_type == W2V_BERT
+        return transformers.SeamlessM4TFeatureExtractor() if bert else transformers.Wav2Vec2FeatureExtractor()
+    try:
+        revision = hub_revision(config.audio_model_revision)
+        return transformers.AutoFeatureExtractor.from_pretrained(source, revision=revision)
+    except OSError as error:
+        raise InputError(f"audio_model '{source}' has no preprocessor_config.json: {first_line(error)}") from error
+
+
+def load_tokenizer(source: str, config: UltravoxConfig, **hub_options: Any) -> Any:
+    try:
+        # The LLM's config keeps transformers from reading ours and asking to run its code.
+        return transformers.AutoTokenizer.from_pretrained(
+            source, config=config.text_config, trust_remote_code=False, **hub_options
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load a tokenizer from '{source}': {first_line(error)}") from error
+
+
+class UltravoxProcessor(transformers.ProcessorMixin):
+    """Replaces each `<|audio|>` in chat text with as many placeholders as its clip has tokens."""
+
+    def __init__(self, audio_processor: Any, tokenizer: Any, config: UltravoxConfig) -> None:
+        self.audio_processor = audio_processor
+        self.tokenizer = tokenizer
+        self.config = config
+        self.chat_template = tokenizer.chat_template
+        self.chat = ChatText(tokenizer, config.chat_template_kwargs)
+        # Any token will do, as the audio overwrites its embedding. vLLM sets its own.
+        self.audio_token_replacement = tokenizer.eos_token
+
+    def __repr__(self) -> str:
+        return f"UltravoxProcessor({type(self.audio_processor).__name__}, {type(self.tokenizer).__name__})"
+
+    @classmethod
+    def from_config(cls, config: UltravoxConfig) -> "UltravoxProcessor":
+        """The processor of a new model, from its backbones."""
+        revision = hub_revision(config.text_model_revision)
+        tokenizer = load_tokenizer(str(config.text_model_id), config, revision=revision)
+        return cls(load_feature_extractor(config), tokenizer, config)
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> "UltravoxProcessor":  # type: ignore[override]
+        source, hub_options = str(pretrained_model_name_or_path), hub_options_of(kwargs)
+        config = UltravoxConfig.read(source, **hub_options)
+
+        def holds(name: str) -> bool:
+            return bool(cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub_options))
+
+        if not holds("tokenizer_config.json") and config.text_model_id:
+            return cls.from_config(config)
+        if config.format_version and holds("preprocessor_config.json"):
+            stored = cached_file(source, "preprocessor_config.json", **hub_options)
+            settings = json.loads(Path(str(stored)).read_bytes())
+            extractor = getattr(transformers, settings["feature_extractor_type"]).from_dict(settings)
+        else:
+            extractor = load_feature_extractor(config)
+        return cls(extractor, load_tokenizer(source, config, **hub_options), config)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:  # type: ignore[override]
+        self.tokenizer.save_pretrained(save_directory)
+        self.audio_processor.save_pretrained(save_directory)
+        pointer = {"processor_class": "UltravoxProcessor", "auto_map": {"AutoProcessor": AUTO_MAP["AutoProcessor"]}}
+        (Path(save_directory) / "processor_config.json").write_text(json.dumps(pointer, indent=2) + "\n")
+        if not (Path(save_directory) / "config.json").exists():
+            self.config.save_pretrained(save_directory)
+
+    def features(self, waveform: np.ndarray) -> list[torch.Tensor]:
+        """One 16 kHz clip as the encoder's inputs: (channels, time) for each chunk of up to 30 seconds."""
+        audio_config = self.config.audio_config
+        if audio_config.model_type == WHISPER:
+            padded = np.pad(waveform, (0, max(-len(waveform) % _HOP, 2 * _HOP - len(waveform))))
+            mels = self.audio_processor(
+                padded, sampling_rate=SAMPLE_RATE, padding="longest", truncation=False, return_tensors="pt"
+            )
+            return list(mels["input_features"][0].split(2 * audio_config.max_source_positions, dim=1))
+        chunks = []
+        for start in range(0, len(waveform), _CHUNK_SAMPLES):
+            samples = waveform[start : start + _CHUNK_SAMPLES]
+            samples = np.pad(samples, (0, max(_MIN_WAV2VEC2_SAMPLES - len(samples), 0)))
+            values = self.audio_processor(samples, sampling_rate=SAMPLE_RATE, return_tensors="pt")
+            bert = audio_config.model_type == W2V_BERT
+            chunks.append(values["input_features"][0].T if bert else values["input_values"])
+        return chunks
+
+    def token_count(self, chunk: torch.Tensor) -> int:
+        return -(-frame_count(self.config.audio_config, chunk.shape[1]) // self.config.stack_factor)
+
+    def __call__(  # type: ignore[override]
+        self,
+        text: str | Sequence[str],
+        audios: Sequence[Any] | None = None,
+        sampling_rate: int | None = None,
+        audio: Any = None,
+        include_audio_num_chunks: bool = False,
+        return_tensors: str | None = "pt",
+        max_length: int | None = None,
+        truncation: bool = False,
+        add_special_tokens: bool = False,
+        padding: bool = True,
+    ) -> transformers.BatchFeature:
+        """Tokenize one chat text, or several padded on the left, with the clips of all of them in order.
+
+        A clip is a path, a file's bytes, or samples at `sampling_rate`. Text past `max_length` is cut if `truncation`
+        is set, but never a clip.
+        """
+        if return_tensors not in ("pt", None) or add_special_tokens or not padding:
+            raise InputError("The processor returns padded torch tensors, and adds no special tokens to chat text.")
+        texts = [text] if isinstance(text, str) else list(text)
+        given = [*([] if audio is None else [audio]), *([] if audios is None else audios)]
+        check_placeholders(sum(row.count(AUDIO_PLACEHOLDER) for row in texts), len(given))
+        clips = [self.features(to_waveform(clip, sampling_rate)) for clip in given]
+        filler = self.tokenizer.convert_tokens_to_ids(self.audio_token_replacement)
+        pending = iter(clips)
+        rows, starts = [], []
+        for row in texts:
+            ids, *pieces = self.chat.encode_around_audio(row)
+            row_starts, audio_end = [], 0
+            for piece in pieces:
+                for chunk in next(pending):
+                    row_starts.append(len(ids))
+                    ids += [filler] * self.token_count(chunk)
+                audio_end = len(ids)
+                ids += piece
+            if max_length is not None and truncation and audio_end > max_length:
+                raise InputError(f"max_length {max_length} would cut a clip, which ends at token {audio_end}.")
+            rows.append(torch.tensor(ids[:max_length] if truncation else ids, dtype=torch.long))
+            starts.append(row_starts)
+        input_ids = pad_sequence(rows, True, self.tokenizer.eos_token_id, padding_side="left")
+        inputs = {
+            "input_ids": input_ids,
+            "attention_mask": pad_sequence([torch.ones_like(row) for row in rows], True, padding_side="left"),
+        }
+        if chunks := [chunk for clip in clips for chunk in clip]:
+            shifts = [input_ids.shape[1] - len(row) for row in rows]
+            inputs |= {
+                "audio_values": pad_sequence([chunk.T for chunk in chunks], batch_first=True).transpose(1, 2),
+                "audio_lens": torch.tensor([chunk.shape[1] for chunk in chunks]),
+                "audio_token_len": torch.tensor([self.token_count(chunk) for chunk in chunks]),
+                "audio_token_start_idx": torch.tensor(
+                    [start + shift for row, shift in zip(starts, shifts, strict=True) for start in row]
+                ),
+                "audio_batch_size": torch.tensor([len(row) for row in starts]),
+            }
+            if include_audio_num_chunks:
+                inputs["audio_num_chunks"] = torch.tensor([len(clip) for clip in clips])
+        return transformers.BatchFeature(inputs)

@@ -1,0 +1,56 @@
+"""Writes that survive a kill or a power cut: a file or folder is whole or absent."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch.distributed.checkpoint import CheckpointException
+
+from ultravox.model.input_errors import InputError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = path.with_name(path.name + PARTIAL_SUFFIX)
+    with explained_write_errors(partial):
+        partial.write_text(text, encoding="utf-8")
+        flush_to_disk(partial)
+        partial.replace(path)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def explained_write_errors(partial: Path, discard: bool = True) -> Iterator[None]:
+    """Turn a failed write into one message, and give back the space that it took."""
+    try:
+        yield
+    except (Exception, CheckpointException) as error:
+        # The tokenizer's and torch's writers raise their own types, with the system's reason only in the text.
+        reasons = ("No space left on device", "Disk quota exceeded", "File too large", "file write failed")
+        reason = next((reason for reason in reasons if reason in str(error)), getattr(error, "strerror", None))
+        if reason is None:
+            raise
+        free_gb = shutil.disk_usage(next(folder for folder in partial.parents if folder.exists())).free / 1e9
+        if discard:
+            remove(partial)
+        raise InputError(
+            f"Cannot write {str(partial).removesuffix(PARTIAL_SUFFIX)}: {reason} ({free_gb:.2f} GB free). "
+            "Earlier checkpoints are whole. Make room, then continue with --resume."
+        ) from error

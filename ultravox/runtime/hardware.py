@@ -1,0 +1,55 @@
+"""Chooses the device and the dtype, and measures memory."""
+
+import ctypes
+import platform
+import resource
+import sys
+from pathlib import Path
+
+import torch
+
+from ultravox.model.input_errors import InputError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def choose_device(wanted: str) -> str:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if wanted == "auto":
+        return "cuda" if available["cuda"] else "cpu"
+    if not available[wanted]:
+        raise InputError(f"device is '{wanted}', but torch finds no such device here. Use --device cpu.")
+    return wanted
+
+
+def has_native_bfloat16(device_type: str) -> bool:
+    """Emulated bfloat16 is many times slower than float32."""
+    if device_type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device_type == "cpu":
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return False
+
+
+def choose_dtype(wanted: str, device_type: str) -> torch.dtype:
+    if wanted == "auto":
+        return torch.bfloat16 if has_native_bfloat16(device_type) else torch.float32
+    return getattr(torch, wanted)
+
+
+def reuse_freed_memory() -> None:
+    """By default glibc returns each large tensor to the kernel, and every step then pays to fault it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+def peak_memory_mb(device: torch.device) -> float:
+    """The most that this process has held: allocated on a GPU, resident on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    if sys.platform == "linux":
+        # Unlike ru_maxrss, this does not start from the parent's peak.
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

@@ -1,0 +1,48 @@
+"""Train a speech model. With no config file, backbone or data, trains on the built-in demo corpus."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from ultravox.cli.launcher import exit_with_launcher, launch, started_by_launcher
+from ultravox.cli.layered_settings import merge, read_layers
+from ultravox.cli.processes import processes_to_start
+from ultravox.cli.terminal import run_command
+from ultravox.cli.typed_values import convert
+from ultravox.model.input_errors import InputError
+from ultravox.training.demo import DEMO_SETTINGS, asks_for_demo, describe_result
+from ultravox.training.settings import TrainSettings
+
+
+def read_settings(argv: Sequence[str]) -> tuple[TrainSettings, bool]:
+    """The checked settings, and whether they are the demo's."""
+    given = read_layers(TrainSettings, argv, "ultravox train", __doc__)
+    is_demo = asks_for_demo(given, any(word.replace("-", "_").startswith("__config_path") for word in argv))
+    settings = convert(merge(DEMO_SETTINGS, given) if is_demo else given, TrainSettings)
+    settings.check()
+    if settings.output_dir is None:
+        if settings.exp_name is None and (settings.resume or started_by_launcher()):
+            raise InputError("Set output_dir or exp_name, so that every process and restart finds the same folder.")
+        settings.output_dir = str(Path("runs", settings.exp_name or time.strftime("%Y-%m-%d-%H%M%S")))
+    return settings, is_demo
+
+
+def main(argv: Sequence[str]) -> int:
+    settings, is_demo = read_settings(argv)
+    if (count := processes_to_start(settings.backend, settings.num_processes, settings.device)) > 1:
+        return launch(["-m", "ultravox.train", *argv, "--output_dir", str(settings.output_dir)], count)
+    if started_by_launcher():
+        exit_with_launcher()
+
+    from ultravox.training.run import train
+
+    status = train(settings)
+    if is_demo and status == 0 and settings.do_eval and settings.eval_sets and os.environ.get("RANK", "0") == "0":
+        print(describe_result(Path(str(settings.output_dir)).expanduser()))
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(main))

@@ -1,0 +1,1 @@
+"""The trainer, its packed forward, caches, sharding and checkpoints."""

@@ -1,0 +1,81 @@
+"""The checkpoints in a run folder: sealing, checking, finding the newest whole one, and pruning."""
+
+import json
+import logging
+import re
+import zlib
+from pathlib import Path
+
+from ultravox.runtime.durable_files import PARTIAL_SUFFIX, flush_to_disk, remove
+
+log = logging.getLogger(__name__)
+
+CONTENTS_FILE = "contents.json"
+_BLOCK_BYTES = 1 << 22
+
+
+def checkpoint_path(run_folder: Path, step: int) -> Path:
+    return run_folder / f"checkpoint-{step}"
+
+
+def checkpoint_steps(run_folder: Path) -> list[int]:
+    matches = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in run_folder.glob("checkpoint-*"))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def _checksum(file: Path) -> str:
+    value = 0
+    with file.open("rb") as stream:
+        while block := stream.read(_BLOCK_BYTES):
+            value = zlib.crc32(block, value)
+    return f"{file.stat().st_size}:{value:08x}"
+
+
+def seal(partial: Path) -> None:
+    """Record every file's checksum, and give the folder its final name once all of it is on disk."""
+    files = sorted(path for path in partial.rglob("*") if path.is_file())
+    contents = {file.relative_to(partial).as_posix(): _checksum(file) for file in files}
+    (partial / CONTENTS_FILE).write_text(json.dumps(contents, indent=1))
+    for path in [*partial.rglob("*"), partial]:
+        flush_to_disk(path)
+    partial.rename(partial.with_suffix(""))
+    flush_to_disk(partial.parent)
+
+
+def find_damage(checkpoint: Path) -> str | None:
+    try:
+        contents = json.loads((checkpoint / CONTENTS_FILE).read_bytes())
+    except (OSError, ValueError):
+        return f"{CONTENTS_FILE} is missing or unreadable"
+    for name, checksum in contents.items():
+        if not (checkpoint / name).is_file():
+            return f"{name} is missing"
+        if _checksum(checkpoint / name) != checksum:
+            return f"{name} has changed"
+    return None
+
+
+def newest_whole(run_folder: Path) -> tuple[Path | None, list[Path]]:
+    """The newest whole checkpoint, and the damaged ones that are newer."""
+    damaged = []
+    for step in reversed(checkpoint_steps(run_folder)):
+        checkpoint = checkpoint_path(run_folder, step)
+        if (damage := find_damage(checkpoint)) is None:
+            return checkpoint, damaged
+        log.warning("%s is damaged (%s), so it is not used.", checkpoint, damage)
+        damaged.append(checkpoint)
+    return None, damaged
+
+
+def set_aside(checkpoint: Path) -> None:
+    """Keep a damaged checkpoint, as its weights may still be of use, under a name that the run will not need."""
+    copies = len(list(checkpoint.parent.glob(f"damaged-{checkpoint.name}.*")))
+    checkpoint.rename(checkpoint.with_name(f"damaged-{checkpoint.name}.{copies + 1}"))
+
+
+def prune(run_folder: Path, keep: int, best_step: int | None) -> None:
+    for step in checkpoint_steps(run_folder)[:-keep] if keep else []:
+        if step != best_step:
+            checkpoint = checkpoint_path(run_folder, step)
+            # Renamed first, so that a kill cannot leave half of it under a checkpoint's name.
+            remove(checkpoint.rename(checkpoint.with_suffix(PARTIAL_SUFFIX)))

@@ -1,0 +1,91 @@
+"""Prepares rows for the model. This runs in the loader's workers, beside the step."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from ultravox.data.augmentation import Augmentation, augment
+from ultravox.data.clips import Clip
+from ultravox.data.conversations import Conversation, read_conversation
+from ultravox.data.data_set import Row, SkippedRow
+from ultravox.data.settings import DISTILLATION
+from ultravox.data.tokenization import ChatTokenizer, TokenizedChat, TokenSequence
+from ultravox.model.audio_encoders import frame_count
+from ultravox.model.input_errors import InputError
+from ultravox.model.ultravox_processing import UltravoxProcessor
+from ultravox.model.waveforms import SAMPLE_RATE
+from ultravox.training.batches import AudioChunk, Collator, Example, RankBatch
+from ultravox.training.frozen_cache import FrozenCache
+
+
+@dataclass(frozen=True)
+class ExampleMaker:
+    processor: UltravoxProcessor
+    tokenizer: ChatTokenizer
+    collator: Collator
+    seed: int = 0
+    augmentations: list[Augmentation] = field(default_factory=list)
+    max_dropped_frames: int = 0
+    cache: FrozenCache | None = None
+
+    def text_of(self, row: Row) -> tuple[Conversation, TokenizedChat, TokenSequence | None]:
+        """The row's conversation, its tokens, and what the teacher reads if it is distilled. Decodes no audio."""
+        conversation = read_conversation(row.record, row.entry)
+        chat = self.tokenizer(conversation)
+        teacher = chat.with_transcripts() if row.loss_function == DISTILLATION else None
+        self._check_length(teacher or chat.sequence)
+        return conversation, chat, teacher
+
+    def _check_length(self, sequence: TokenSequence) -> None:
+        limit = getattr(self.processor.config.text_config.get_text_config(), "max_position_embeddings", None)
+        if limit and len(sequence.ids) > limit:
+            raise InputError(f"The row is too long: it has {len(sequence.ids)} tokens, and the LLM takes {limit}.")
+
+    def features(self, clip: Clip, max_seconds: float, rng: np.random.Generator) -> tuple[list[torch.Tensor], float]:
+        """The encoder's input for each chunk, and the clip's length in seconds."""
+        samples = clip.read(max_seconds)
+        return self.processor.features(augment(samples, self.augmentations, rng)), len(samples) / SAMPLE_RATE
+
+    def _chunks(self, clip: Clip, max_seconds: float, rng: np.random.Generator) -> tuple[list[AudioChunk], float]:
+        stored = self.cache.read(self.cache.clip_key(clip)) if self.cache and self.cache.encoder_identity else None
+        if stored is not None and (seconds := float(stored.pop("seconds"))) <= max_seconds:
+            return [AudioChunk(frames=stored[str(index)]) for index in range(len(stored))], seconds
+        features, seconds = self.features(clip, max_seconds, rng)
+        return [AudioChunk(features=chunk) for chunk in features], seconds
+
+    def _frames_in(self, chunk: AudioChunk) -> int:
+        if chunk.features is not None:
+            return frame_count(self.processor.config.audio_config, chunk.features.shape[1])
+        return 0 if chunk.frames is None else len(chunk.frames)
+
+    def example(self, row: Row) -> Example:
+        conversation, chat, teacher = self.text_of(row)
+        # Two generators, so that a cache hit, which augments nothing, drops the same frames as a miss.
+        sound_rng, frame_rng = (np.random.default_rng([self.seed, use, *row.seed]) for use in (2, 3))
+        all_chunks, token_counts, total_seconds = [], [], 0.0
+        for clip in conversation.clips:
+            chunks, seconds = self._chunks(clip, row.max_seconds, sound_rng)
+            dropped = min(int(frame_rng.integers(self.max_dropped_frames + 1)), self._frames_in(chunks[0]) - 1)
+            chunks[0] = AudioChunk(chunks[0].features, chunks[0].frames, dropped)
+            stack = self.processor.config.stack_factor
+            token_counts.append(sum(-(-(self._frames_in(chunk) - chunk.dropped) // stack) for chunk in chunks))
+            all_chunks += chunks
+            total_seconds += seconds
+        student = chat.with_audio(token_counts)
+        self._check_length(student)
+        stored = None
+        if teacher is not None and self.cache and self.cache.teacher_identity:
+            stored = self.cache.read(self.cache.teacher_key(teacher))
+        states = None if stored is None else stored["states"]
+        return Example(student, all_chunks, total_seconds, teacher, states, chat.reply_was_cut)
+
+    def batch(self, rows: list[Row]) -> RankBatch:
+        """A row that cannot be used leaves a hole, so that every other row keeps its step."""
+        examples, skipped = [], []
+        for row in rows:
+            try:
+                examples.append(self.example(row))
+            except InputError as error:
+                skipped.append(SkippedRow.of(row, error))
+        return self.collator(examples, skipped)

@@ -1,0 +1,59 @@
+"""The LLM families whose packed forward is tested, and what each does that attention functions are not told."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+def _unchanged(logits: torch.Tensor, _config: Any) -> torch.Tensor:
+    return logits
+
+
+def _soft_capped(logits: torch.Tensor, config: Any) -> torch.Tensor:
+    cap = config.final_logit_softcapping
+    return logits if cap is None else torch.tanh(logits / cap) * cap
+
+
+def _no_windows(config: Any) -> list[int | None]:
+    return [None] * config.num_hidden_layers
+
+
+def _one_window(config: Any) -> list[int | None]:
+    return [config.sliding_window] * config.num_hidden_layers
+
+
+def _windows_by_layer_type(config: Any) -> list[int | None]:
+    return [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
+
+
+@dataclass(frozen=True)
+class Family:
+    windows: Callable[[Any], list[int | None]]
+    finish_logits: Callable[[torch.Tensor, Any], torch.Tensor] = _unchanged
+
+
+FAMILIES = {
+    "llama": Family(_no_windows),
+    "mistral": Family(_one_window),
+    "mixtral": Family(_one_window),
+    "qwen2": Family(_windows_by_layer_type),
+    "qwen3": Family(_windows_by_layer_type),
+    "qwen3_moe": Family(_one_window),
+    "gemma2": Family(_windows_by_layer_type, _soft_capped),
+    "gemma3_text": Family(_windows_by_layer_type, _soft_capped),
+    "granite": Family(_no_windows, lambda logits, config: logits / config.logits_scaling),
+    "cohere": Family(_no_windows, lambda logits, config: logits * config.logit_scale),
+}
+
+
+def packed_family(text_config: Any) -> Family | None:
+    """None if the LLM needs the plain padded forward."""
+    # Gemma 3 above 1B is published inside a vision-language model.
+    config = text_config.get_text_config() if text_config.model_type == "gemma3" else text_config
+    # These rotary types change with the longest row of the batch, which packing would alter.
+    rope = str(getattr(config, "rope_parameters", ""))
+    if "dynamic" in rope or "longrope" in rope or getattr(config, "use_bidirectional_attention", False):
+        return None
+    return FAMILIES.get(config.model_type)

@@ -1,0 +1,84 @@
+"""Lays rows of tokens out for the LLM: packed into one sequence with shared prefixes, or padded."""
+
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ultravox.data.tokenization import AUDIO_ID, TokenSequence
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Consecutive packed tokens, which attend to an earlier prefix segment and then to themselves."""
+
+    start: int
+    length: int
+    prefix_start: int = 0
+    prefix_length: int = 0
+
+    def keys(self) -> np.ndarray:
+        return np.concatenate([self.prefix_start + np.arange(self.prefix_length), self.start + np.arange(self.length)])
+
+
+@dataclass(frozen=True)
+class TokenLayout:
+    """`ids` and `positions` are (1, tokens) when packed, and (rows, tokens) when `segments` is None.
+
+    `audio_at` and `predict_at` index the flattened tokens, in the order of the rows.
+    """
+
+    ids: torch.Tensor
+    positions: torch.Tensor
+    audio_at: torch.Tensor
+    predict_at: torch.Tensor
+    segments: list[Segment] | None
+
+
+def _layout(ids: np.ndarray, positions: np.ndarray, predict_at: list[np.ndarray], segments: list[Segment] | None) -> TokenLayout:
+    arrays = (ids.clip(min=0), positions, np.flatnonzero(ids == AUDIO_ID), np.concatenate(predict_at))
+    ids_tensor, positions_tensor, audio_at, predicted = (torch.from_numpy(array) for array in arrays)
+    return TokenLayout(ids_tensor, positions_tensor, audio_at, predicted, segments)
+
+
+def shared_prefixes(rows: list[np.ndarray]) -> list[tuple[int, ...]]:
+    """For each row, the leading tokens that it shares with others: its whole prompt, or else what the rest share."""
+    heads = [tuple(row[: np.append(row[:-1], AUDIO_ID).argmin()].tolist()) for row in rows]
+    uses: dict[tuple[int, ...], int] = defaultdict(int)
+    for head in heads:
+        uses[head] += 1
+    unique = [head for head in heads if uses[head] == 1]
+    common = tuple(os.path.commonprefix(unique)) if len(unique) > 1 else ()  # type: ignore[type-var]
+    return [head if uses[head] > 1 else common for head in heads]  # type: ignore[misc]
+
+
+def pack(sequences: list[TokenSequence], prefixes: list[tuple[int, ...]], multiple_of: int = 1) -> TokenLayout:
+    parts: list[np.ndarray] = []
+    segments: list[Segment] = []
+
+    def append(ids: np.ndarray, prefix: Segment) -> Segment:
+        start = segments[-1].start + segments[-1].length if segments else 0
+        parts.append(ids)
+        segments.append(Segment(start, len(ids), prefix.start, prefix.length))
+        return segments[-1]
+
+    nothing = Segment(0, 0)
+    placed = {prefix: append(np.array(prefix), nothing) if prefix else nothing for prefix in dict.fromkeys(prefixes)}
+    predict_at = [
+        append(sequence.inputs[len(prefix) :], placed[prefix]).keys()[sequence.targets - 1]
+        for sequence, prefix in zip(sequences, prefixes, strict=True)
+    ]
+    if filler := -sum(map(len, parts)) % multiple_of:
+        append(np.zeros(filler, np.int64), nothing)
+    positions = np.concatenate([segment.prefix_length + np.arange(segment.length) for segment in segments])
+    return _layout(np.concatenate(parts)[None], positions[None], predict_at, segments)
+
+
+def pad(sequences: list[TokenSequence]) -> TokenLayout:
+    """Padding is on the right, where a causal model never looks, so it needs no mask."""
+    width = max(len(sequence.inputs) for sequence in sequences)
+    ids = np.stack([np.pad(sequence.inputs, (0, width - len(sequence.inputs))) for sequence in sequences])
+    predict_at = [row * width + sequence.targets - 1 for row, sequence in enumerate(sequences)]
+    return _layout(ids, np.tile(np.arange(width), (len(ids), 1)), predict_at, None)

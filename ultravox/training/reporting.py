@@ -1,0 +1,71 @@
+"""Sends a run's figures to metrics.jsonl and, when asked, to W&B and TensorBoard."""
+
+import contextlib
+import dataclasses
+import json
+import uuid
+from pathlib import Path
+from typing import Any
+
+from ultravox.model.input_errors import InputError, first_line, require
+from ultravox.runtime.durable_files import explained_write_errors, flush_to_disk, write_atomically
+from ultravox.training.settings import TrainSettings
+
+METRICS_FILE = "metrics.jsonl"
+
+
+def check_reporters(settings: TrainSettings) -> None:
+    for name in settings.report_logs_to:
+        require(name, f"report_logs_to {name}")
+
+
+class Reporter:
+    """Used on the first rank alone. A run resumed at `step` drops later lines, which it will write again."""
+
+    def __init__(self, settings: TrainSettings, folder: Path, step: int) -> None:
+        self.path = folder / METRICS_FILE
+        kept = []
+        for line in self.path.read_text().splitlines() if step and self.path.exists() else []:
+            with contextlib.suppress(ValueError):  # a kill may have cut the last line
+                figures = json.loads(line)
+                if figures["step"] <= step and not any(name.startswith("eval/") for name in figures):
+                    kept.append(line + "\n")
+        write_atomically(self.path, "".join(kept))
+        self.wandb = self._start_wandb(settings, folder) if "wandb" in settings.report_logs_to else None
+        self.tensorboard: Any = None
+        if "tensorboard" in settings.report_logs_to:
+            writer = require("torch.utils.tensorboard", "TensorBoard", "tensorboard").SummaryWriter
+            self.tensorboard = writer(str(folder / "tensorboard"), purge_step=step + 1 if step else 0)
+
+    @staticmethod
+    def _start_wandb(settings: TrainSettings, folder: Path) -> Any:
+        wandb, id_file = require("wandb", "W&B"), folder / ".wandb_id"
+        if not id_file.exists():
+            write_atomically(id_file, uuid.uuid4().hex[:12])
+        described = {"name": settings.exp_name, "tags": settings.run_tags, "config": dataclasses.asdict(settings)}
+        try:
+            run = wandb.init(id=id_file.read_text(), resume="allow", dir=folder, **described)
+        except wandb.Error as error:
+            advice = "Run `wandb login`, or set WANDB_MODE=offline."
+            raise InputError(f"W&B did not start ({first_line(error)}). {advice}") from error
+        # W&B's own step cannot go back, and a resumed run's does.
+        run.define_metric("*", step_metric="step")
+        return run
+
+    def write(self, step: int, figures: dict[str, float]) -> None:
+        with explained_write_errors(self.path, discard=False), self.path.open("a") as file:
+            file.write(json.dumps({"step": step, **figures}) + "\n")
+        if self.wandb:
+            self.wandb.log({"step": step, **figures})
+        if self.tensorboard:
+            for name, value in figures.items():
+                self.tensorboard.add_scalar(name, value, step)
+
+    def flush(self) -> None:
+        flush_to_disk(self.path)
+
+    def close(self) -> None:
+        if self.wandb:
+            self.wandb.finish()
+        if self.tensorboard:
+            self.tensorboard.close()

@@ -1,0 +1,78 @@
+"""Loads a backbone so that each rank reads only its own slices of it.
+
+transformers' loader is used for its knowledge of each family's stored names, and it slices for any DTensor that it
+finds. Its names are private, which is one reason that pyproject.toml bounds the version.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from transformers import GenerationConfig
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.modeling_utils import LoadStateDictConfig
+
+from ultravox.model.backbones import Backbone
+from ultravox.model.lora_adapters import plain_name
+from ultravox.model.model_files import check_revision, hub_revision, open_weights
+
+
+def _replace_parameters(model: nn.Module, replace: Callable[[str, Any], torch.Tensor]) -> None:
+    """Tied parameters stay tied."""
+    replaced: dict[int, tuple[nn.Parameter, nn.Parameter]] = {}
+    for name, weight in list(model.named_parameters(remove_duplicate=False)):
+        if id(weight) not in replaced:
+            replaced[id(weight)] = weight, nn.Parameter(replace(name, weight), weight.requires_grad)
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, replaced[id(weight)][1])
+
+
+def load_shards(
+    backbone: Backbone, dtype: torch.dtype, stored: dict[str, Any], mesh: DeviceMesh, device: torch.device
+) -> tuple[Any, dict[str, torch.Tensor]]:
+    """The backbone with real buffers and its parameters on the meta device, and this rank's slice of each."""
+    with torch.device("meta"):
+        model = backbone.build(dtype)
+    if backbone.source is not None:
+        check_revision(backbone.source, backbone.role, backbone.revision)
+        stored = open_weights(backbone.source, revision=hub_revision(backbone.revision))
+        if model.can_generate():
+            try:
+                revision = hub_revision(backbone.revision) or "main"
+                model.generation_config = GenerationConfig.from_pretrained(backbone.source, revision=revision)
+            except OSError:
+                pass  # optional: the stop tokens then come from config.json
+    placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
+    _replace_parameters(model, lambda _, weight: distribute_tensor(weight.data, mesh, placements, src_data_rank=None))
+    options = LoadStateDictConfig(
+        pretrained_model_name_or_path=backbone.source,
+        device_map={"": device},
+        dtype=dtype,
+        dtype_plan=model._get_dtype_plan(dtype),
+        weight_mapping=get_model_conversion_mapping(model, backbone.key_mapping if backbone.source else None),
+    )
+    report, _ = model._load_pretrained_model(model, stored, None, options)
+    backbone.check_complete(model._finalize_model_loading(model, options, report).missing_keys)
+    shards = {name: weight.detach().to_local() for name, weight in model.named_parameters(remove_duplicate=False)}
+    _replace_parameters(model, lambda _, weight: torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+    return model.requires_grad_(False), shards
+
+
+def install_shards(root: nn.Module, shards: dict[str, torch.Tensor], device: torch.device) -> None:
+    """Give storage to the sharded root's meta parameters: the loaded slice, or zeros for a new adapter."""
+
+    def stored(name: str, weight: DTensor) -> torch.Tensor:
+        if not weight.is_meta:
+            return weight.data
+        local = shards.pop(plain_name(name), None)
+        local = torch.zeros(weight.to_local().shape, device=device) if local is None else local
+        layout = {"shape": weight.shape, "stride": weight.stride()}
+        return DTensor.from_local(local.to(weight.dtype), weight.device_mesh, weight.placements, **layout)
+
+    _replace_parameters(root, stored)
+    shards.clear()
+    # FSDP adopts replaced parameters in this call's hook, which it installs for loading into a meta model.
+    root.load_state_dict({}, strict=False)

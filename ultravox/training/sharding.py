@@ -1,0 +1,86 @@
+"""Applies FSDP2 to the training root from outside."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor
+
+from ultravox.model.audio_encoders import ONE_BY_ONE_TYPES
+from ultravox.model.input_errors import InputError
+from ultravox.runtime.ranks import Ranks
+from ultravox.training.training_root import TrainingRoot
+
+log = logging.getLogger(__name__)
+
+
+def build_mesh(ranks: Ranks, shard_size: int | None) -> DeviceMesh:
+    """Shard inside a machine and replicate across machines, unless each machine has only one rank."""
+    shard_size = shard_size or (ranks.local_size if ranks.local_size > 1 else ranks.size)
+    if ranks.size % shard_size:
+        raise InputError(f"fsdp_shard_size {shard_size} does not divide the {ranks.size} processes.")
+    log.info("FSDP: %d replica(s), each sharded over %d rank(s).", ranks.size // shard_size, shard_size)
+    if shard_size == ranks.size:
+        return init_device_mesh(ranks.device.type, (ranks.size,), mesh_dim_names=("shard",))
+    shape = (ranks.size // shard_size, shard_size)
+    return init_device_mesh(ranks.device.type, shape, mesh_dim_names=("replicate", "shard"))
+
+
+def repeated_layers(backbone: nn.Module) -> list[nn.Module]:
+    """A backbone's transformer layers: the members of its list of modules that holds the most weights."""
+    lists = [module for module in backbone.modules() if isinstance(module, nn.ModuleList)]
+    return list(max(lists, key=lambda modules: sum(weight.numel() for weight in modules.parameters()), default=[]))
+
+
+def layers_to_wrap(root: TrainingRoot) -> list[nn.Module]:
+    tower = root.model.audio_tower
+    # An encoder that runs once per chunk runs unequally often on the ranks, so it is gathered once, with the root.
+    layers = [] if tower.config.model_type in ONE_BY_ONE_TYPES else repeated_layers(getattr(tower, "encoder", tower))
+    for llm in (root.model.language_model, root.teacher):
+        if llm is not None:
+            if not (found := repeated_layers(llm.get_decoder())):
+                raise InputError(f"Cannot shard {type(llm).__name__}: it has no list of layers. Use backend ddp.")
+            layers += found
+    return layers
+
+
+def shard(root: TrainingRoot, mesh: DeviceMesh) -> None:
+    # Gathering fp32 weights and casting them afterwards would leave every cast copy alive until the backward pass.
+    policy = MixedPrecisionPolicy(root.model.dtype, torch.float32, cast_forward_inputs=False)
+    for layer in layers_to_wrap(root):
+        trains = any(weight.requires_grad for weight in layer.parameters())
+        fully_shard(layer, mesh=mesh, mp_policy=policy if trains else MixedPrecisionPolicy())
+    # Embeddings and the head, which may be tied, stay in the root.
+    fully_shard(root, mesh=mesh)
+    for method in ("encode_for_cache", "teach_for_cache", "generate"):
+        register_fsdp_forward_method(root, method)
+
+
+def release_gathered(root: nn.Module) -> None:
+    """After a forward with no backward the root stays gathered, and its parameters are not the trained ones."""
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def own_rows(weight: DTensor) -> slice:
+    """The rows of a sharded weight that this rank holds."""
+    mesh = weight.device_mesh
+    start = min(-(-weight.shape[0] // mesh.shape[-1]) * mesh.get_local_rank("shard"), weight.shape[0])
+    return slice(start, start + weight.to_local().shape[0])
+
+
+@torch.no_grad()
+def assign(weight: torch.Tensor, value: Any) -> None:
+    """Copy a whole tensor, or a lazy one, into a weight. A sharded weight reads only its own rows."""
+    if not isinstance(weight, DTensor):
+        weight.copy_(value[...])
+    elif weight.to_local().numel():
+        weight.to_local().copy_(value[own_rows(weight)])
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

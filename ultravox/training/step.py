@@ -1,0 +1,69 @@
+"""One optimizer step's forward and backward passes, with the loss a mean over the global batch."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ultravox.training.batches import Collator, RankBatch
+from ultravox.runtime.ranks import Ranks
+from ultravox.training.training_root import PassPlan
+
+
+@dataclass(frozen=True)
+class Share:
+    """What a rank tells the others about its batch."""
+
+    tokens: int
+    replies: int
+    needs: list[tuple[bool, bool]]  # per pass: the encoder, the teacher
+    rows: int
+    audio_seconds: float
+    cut_replies: int
+    skipped: list[Any]
+
+    @classmethod
+    def of(cls, batch: RankBatch) -> "Share":
+        return cls(
+            sum(len(one.targets) for one in batch.passes),
+            sum(int(one.ends_reply.sum()) for one in batch.passes),
+            [(one.needs_encoder, one.teacher is not None) for one in batch.passes],
+            batch.rows,
+            batch.audio_seconds,
+            batch.cut_replies,
+            batch.skipped,
+        )
+
+
+@dataclass(frozen=True)
+class StepRunner:
+    ranks: Ranks
+    collator: Collator
+    sharded: bool = False
+    eot_loss_weight: float = 1.0
+
+    def run(self, root: Any, batch: RankBatch, shares: list[Share], scale: float = 1.0) -> torch.Tensor:
+        """Accumulate the gradient of `scale` times the loss, and return this rank's part of the loss."""
+        tokens, replies = sum(share.tokens for share in shares), sum(share.replies for share in shares)
+        # DDP and FSDP average gradients over ranks, where the parts of a mean should add.
+        scale *= self.ranks.size
+        weights = scale / max(tokens, 1), scale * self.eot_loss_weight / max(replies, 1)
+        return self.run_weighted(root, batch, shares, weights).sum() / scale
+
+    def run_weighted(self, root: Any, batch: RankBatch, shares: list[Share], weights: tuple[float, float]) -> torch.Tensor:
+        """The weighted sums over this rank's tokens, and over its distilled ends of turn."""
+        total = torch.zeros(2, device=self.ranks.device)
+        count = max(len(share.needs) for share in shares) if self.sharded else max(len(batch.passes), 1)
+        for index in range(count):
+            needs = [share.needs[index] for share in shares if self.sharded and index < len(share.needs)]
+            real = index < len(batch.passes)
+            token_weight, end_weight = weights if real else (0.0, 0.0)
+            plan = PassPlan(token_weight, end_weight, any(need[0] for need in needs), any(need[1] for need in needs))
+            defer = hasattr(root, "no_sync") and index < count - 1
+            with root.no_sync() if defer else contextlib.nullcontext():
+                loss = root(batch.passes[index] if real else self.collator.filler(), plan)
+                if loss.requires_grad:
+                    loss.sum().backward()
+            total += loss.detach()
+        return total

@@ -1,0 +1,181 @@
+"""The one module that FSDP or DDP wraps. Its forward runs encoder, teacher, student and head, and returns the loss."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ultravox.model.audio_encoders import W2V_BERT, WHISPER, encode_chunks
+from ultravox.model.ultravox_model import UltravoxModel
+from ultravox.training.batches import AudioChunk, Collator, MicroBatch
+from ultravox.training.llm_families import packed_family
+from ultravox.training.losses import ChunkedHead, Head, cross_entropy, distillation
+from ultravox.training.packed_attention import PACKED_ATTENTION, CausalLayout
+from ultravox.training.packed_encoder import encode_packed_whisper
+from ultravox.training.packing import TokenLayout
+
+
+@dataclass(frozen=True)
+class PassPlan:
+    """What the ranks agreed for one pass.
+
+    A token's loss counts `token_weight`, and a distilled end of turn `end_weight` more. Under FSDP a rank runs the
+    encoder or the teacher whenever any rank does, on a dummy if need be.
+    """
+
+    token_weight: float
+    end_weight: float = 0.0
+    run_encoder: bool = False
+    run_teacher: bool = False
+
+
+def _trains(module: nn.Module) -> bool:
+    return any(weight.requires_grad for weight in module.parameters())
+
+
+class TrainingRoot(nn.Module):
+    """`teacher` is a second copy of the LLM, needed only when the LLM's own weights train."""
+
+    def __init__(self, model: UltravoxModel, teacher: Any = None, temperature: float = 2.0, packed: bool = True) -> None:
+        super().__init__()
+        self.model, self.teacher, self.temperature = model, teacher, temperature
+        self.family = packed_family(model.language_model.config) if packed else None
+        self.packs_audio = packed and model.config.audio_config.model_type == WHISPER
+        self.encoder_trains = _trains(model.audio_tower)
+        self._head_trains = _trains(model.language_model.get_output_embeddings())
+        self._adapters: list[Any] = [part for part in model.language_model.modules() if hasattr(part, "_disable_adapters")]
+        decoders = [self._decoder(llm) for llm in (model.language_model, teacher) if llm is not None and self.family]
+        packed_parts = [*decoders, *([model.audio_tower] if self.packs_audio else [])]
+        self._stock_attention = [(part, part.config._attn_implementation) for part in packed_parts]
+        for part in packed_parts:
+            part.set_attn_implementation(PACKED_ATTENTION)
+
+    @staticmethod
+    def _decoder(llm: Any) -> Any:
+        return getattr(llm.base_model, "language_model", llm.base_model)
+
+    def train(self, mode: bool = True) -> "TrainingRoot":
+        if mode != self.training or self.model.training != mode:
+            super().train(mode)
+            for part in self.modules():
+                if isinstance(part, nn.BatchNorm1d):
+                    part.eval()  # its statistics would tie a clip to its batch
+        return self
+
+    def _place(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.model.device, non_blocking=True)
+
+    @contextlib.contextmanager
+    def _as_teacher(self) -> Iterator[Any]:
+        # peft's own switch also flips requires_grad, which FSDP reads once.
+        for adapter in self._adapters:
+            adapter._disable_adapters = True
+        try:
+            with torch.no_grad():
+                yield self.model.language_model if self.teacher is None else self.teacher
+        finally:
+            for adapter in self._adapters:
+                adapter._disable_adapters = False
+
+    def encode(self, features: list[torch.Tensor]) -> list[torch.Tensor]:
+        """(channels, time) per chunk -> (frames, width) per chunk. With no chunks, a silent dummy is encoded."""
+        tower, config = self.model.audio_tower, self.model.config
+        chunks = [self._place(chunk).to(self.model.dtype) for chunk in features or [silent_features(tower.config)]]
+        encode = encode_packed_whisper if self.packs_audio else encode_chunks
+        with torch.set_grad_enabled(self.encoder_trains and torch.is_grad_enabled()), self.model.precision_for(tower):
+            return [frames.to(self.model.dtype) for frames in encode(tower, chunks, config.audio_latency_block_size)]
+
+    def _hear(self, chunks: list[AudioChunk], run_encoder: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """The chunks' tokens, and a zero that keeps every trained audio weight in the graph on every rank."""
+        features = [chunk.features for chunk in chunks if chunk.features is not None]
+        encoded = self.encode(features) if features or run_encoder or self.encoder_trains else []
+        live = iter(encoded)
+        frames = [(next(live) if c.frames is None else self._place(c.frames))[c.dropped :] for c in chunks]
+        silence = torch.zeros(1, self.model.config.audio_config.hidden_size, dtype=self.model.dtype)
+        projector = self.model.multi_modal_projector
+        with self.model.precision_for(projector):
+            heard = projector(projector.stack(frames or [self._place(silence)])).to(self.model.dtype)
+        tether = sum(tensor[0, 0] for tensor in (heard, *encoded[:1])) * 0
+        return heard if chunks else heard[:0], torch.as_tensor(tether)
+
+    def _read(self, llm: Any, layout: TokenLayout, audio: tuple[torch.Tensor, torch.Tensor] | None = None) -> torch.Tensor:
+        """What `_head` takes at each predicting token: final hidden states, or logits on the plain path."""
+        ids, predict_at = self._place(layout.ids), self._place(layout.predict_at)
+        with self.model.precision_for(llm):
+            embeddings = llm.get_input_embeddings()(ids).to(self.model.dtype).flatten(0, 1)
+            if audio is not None:
+                embeddings = embeddings.index_copy(0, self._place(layout.audio_at), audio[0]) + audio[1]
+            inputs = {"inputs_embeds": embeddings.view(*ids.shape, -1), "use_cache": False}
+            if self.family is None or layout.segments is None:
+                return llm(**inputs).logits.flatten(0, 1)[predict_at]
+            decoder = self._decoder(llm)
+            attention = CausalLayout(layout.segments, self.family.windows(decoder.config), ids.device)
+            outputs = decoder(**inputs, position_ids=self._place(layout.positions), packed_layout=attention)
+            return outputs.last_hidden_state[0].index_select(0, predict_at).to(self.model.dtype)
+
+    def _head(self, llm: Any) -> Head:
+        def logits(states: torch.Tensor) -> torch.Tensor:
+            if self.family is None:
+                return states
+            with self.model.precision_for(llm.get_output_embeddings()):
+                return self.family.finish_logits(llm.get_output_embeddings()(states), self._decoder(llm).config)
+
+        return logits
+
+    def _teacher_head(self, states: torch.Tensor) -> torch.Tensor:
+        with self._as_teacher() as teacher:
+            return self._head(teacher)(states)
+
+    def teach(self, layout: TokenLayout | None) -> torch.Tensor:
+        """The teacher's states at each predicting token. With no layout, it reads a dummy."""
+        with self._as_teacher() as teacher:
+            return self._read(teacher, layout or Collator(self.family is not None).filler().student)
+
+    def forward(self, batch: MicroBatch, plan: PassPlan) -> torch.Tensor:
+        """The loss in two parts, to be added: over all tokens, and over distilled ends of turn."""
+        taught = [self._place(states) for states in batch.cached_teacher]
+        if batch.teacher is not None:
+            taught.append(self.teach(batch.teacher))
+        elif plan.run_teacher:
+            self.teach(None)
+        llm = self.model.language_model
+        states = self._read(llm, batch.student, self._hear(batch.chunks, plan.run_encoder))
+        head = ChunkedHead(self._head(llm), self._head_trains, int(self.model.config.vocab_size or 1))
+        split, losses = batch.cross_entropy_tokens, []
+        weights = torch.stack([torch.full((len(states),), plan.token_weight), plan.end_weight * batch.ends_reply], 1)
+        weights[:split, 1] = 0
+        weights = self._place(weights)
+        if split:
+            losses.append(head.loss(states[:split], weights[:split], cross_entropy(self._place(batch.targets))))
+        if taught:
+            divergence = distillation(torch.cat(taught), self._teacher_head, self.temperature)
+            losses.append(head.loss(states[split:], weights[split:], divergence))
+        return torch.stack(losses).sum(0)
+
+    # FSDP gathers the root's weights around these, so they cannot be the methods that `forward` calls.
+    def encode_for_cache(self, features: list[torch.Tensor]) -> list[torch.Tensor]:
+        return self.encode(features)
+
+    def teach_for_cache(self, layout: TokenLayout | None) -> torch.Tensor:
+        return self.teach(layout)
+
+    def generate(self, **inputs: Any) -> torch.Tensor:
+        """The model's own `generate`, with stock attention for the while."""
+        for part, implementation in self._stock_attention:
+            part.set_attn_implementation(implementation)
+        try:
+            return self.model.generate(**inputs)
+        finally:
+            for part, _ in self._stock_attention:
+                part.set_attn_implementation(PACKED_ATTENTION)
+
+
+def silent_features(audio_config: Any) -> torch.Tensor:
+    if audio_config.model_type == WHISPER:
+        return torch.zeros(audio_config.num_mel_bins, 2)
+    if audio_config.model_type == W2V_BERT:
+        return torch.zeros(audio_config.feature_projection_input_dim, 2)
+    return torch.zeros(1, 1600)
