@@ -1,29 +1,186 @@
-"""Opens the sets that a run names."""
+"""Opens the sets that a command names, whatever their format."""
 
+import bisect
+import glob
+import hashlib
+import itertools
+import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from ultravox.cli.typed_values import suggestion
+from ultravox.data.arrow_sources import is_saved_dataset, open_parquet, open_saved_dataset
+from ultravox.data.augmentation import AUDIO_SUFFIXES
+from ultravox.data.catalog import catalog_examples, resolve_entry
 from ultravox.data.data_set import DataSet
+from ultravox.data.delimited_sources import DelimitedText
 from ultravox.data.json_sources import open_json
+from ultravox.data.records import Record, Source
 from ultravox.data.settings import CROSS_ENTROPY, LONGEST_CLIP_SECONDS, DatasetArgs, SetChoice, SetEntry
+from ultravox.data.streams import Stream, repository_files
 from ultravox.model.input_errors import InputError
+
+_TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+_TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
+_SPLIT_USES = {"train": "train", "val": "validation", "dev": "validation", "test": "test"}
+
+
+class Concatenation:
+    is_stream = False
+
+    def __init__(self, sources: list[Source]) -> None:
+        self._sources = sources
+        self._starts = [0, *itertools.accumulate(map(len, sources))]
+        self.fingerprint = hashlib.sha256("".join(source.fingerprint for source in sources).encode()).hexdigest()
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def _find(self, index: int) -> tuple[Source, int]:
+        part = bisect.bisect_right(self._starts, index) - 1
+        return self._sources[part], index - self._starts[part]
+
+    def record(self, index: int) -> Record:
+        source, row = self._find(index)
+        return source.record(row)
+
+    def metadata(self, index: int) -> dict[str, Any]:
+        source, row = self._find(index)
+        return source.metadata(row)
+
+
+class BareAudio:
+    """Recordings with no metadata file: rows with audio and no text."""
+
+    is_stream = False
+
+    def __init__(self, files: list[Path]) -> None:
+        self._files = files
+        self.fingerprint = hashlib.sha256("\0".join(map(str, files)).encode(errors="replace")).hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def record(self, index: int) -> Record:
+        return Record({"audio": str(self._files[index])}, str(self._files[index]), 1)
+
+    def metadata(self, index: int) -> dict[str, Any]:
+        return self.record(index).values
+
+
+def _open_file(path: Path, entry: SetEntry) -> Source:
+    suffix = path.suffix.lower()
+    if suffix not in _TABLE_SUFFIXES:
+        advice = " Save the sheet as 'CSV UTF-8'." if suffix in (".xlsx", ".xls", ".ods") else ""
+        raise InputError(f"{path} is not one of: {', '.join((*_TABLE_SUFFIXES, '.tar'))}.{advice}")
+    try:
+        if suffix == ".parquet":
+            return open_parquet(path)
+        return open_json(path) if "json" in suffix else DelimitedText(path, entry.audio_field)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _open_files(files: list[Path], entry: SetEntry, cache_folder: Path) -> Source:
+    if all(file.name.lower().endswith(_TAR_SUFFIXES) for file in files):
+        return Stream([str(file) for file in files], cache_folder)
+    if all(file.suffix.lower() in AUDIO_SUFFIXES for file in files):
+        return BareAudio(files)
+    sources = [_open_file(file, entry) for file in files]
+    return sources[0] if len(sources) == 1 else Concatenation(sources)
+
+
+def split_names(entry: SetEntry, use: str) -> list[str]:
+    """The source's splits that serve `use`: train, validation or test."""
+    if not entry.splits:
+        return [use]
+
+    def use_of(name: str) -> str | None:
+        return next((meant for start, meant in _SPLIT_USES.items() if name.lower().startswith(start)), None)
+
+    names = [split.name for split in entry.splits if use_of(split.split or split.name) == use]
+    if not names:
+        have = ", ".join(split.name for split in entry.splits)
+        raise InputError(f"The set '{entry.name}' has no {use} split, only: {have}. Give one `split: {use}` in data_sets.")
+    return names
+
+
+def _open_folder(folder: Path, entry: SetEntry, use: str, cache_folder: Path) -> Source:
+    if is_saved_dataset(folder):
+        return Concatenation([open_saved_dataset(folder, split) for split in split_names(entry, use)])
+    files = sorted(path for path in folder.rglob("*") if not path.name.startswith(".") and path.is_file())
+    tables = [file for file in files if file.suffix.lower() in _TABLE_SUFFIXES and file.suffix.lower() != ".txt"]
+    shards = [file for file in files if file.name.lower().endswith((".parquet", *_TAR_SUFFIXES))]
+    if shards and (entry.subset or entry.splits or (folder / "README.md").exists()):
+        return Stream(repository_files(str(folder), entry.subset, split_names(entry, use)), cache_folder)
+    # Never all of a folder's manifests at once, as that would train on its test split.
+    for name in ("metadata", *split_names(entry, use)):
+        beside = [file for file in tables if file.parent == folder and file.stem.lower() == name]
+        within = [file for file in tables if file.parent == folder / name and file.stem.lower() == "metadata"]
+        if chosen := (beside + within)[:1]:
+            return _open_files(chosen, entry, cache_folder)
+    if shards and all(file.parent == folder and not file.name.startswith(tuple(_SPLIT_USES)) for file in shards):
+        return _open_files(shards, entry, cache_folder)
+    if len(tables) == 1 and not tables[0].name.lower().startswith(tuple(_SPLIT_USES)):
+        return _open_files(tables, entry, cache_folder)
+    if found := sorted({*tables, *shards}):
+        listed = ", ".join(str(file.relative_to(folder)) for file in found[:4])
+        raise InputError(f"{folder} has no metadata or {use} file. Name a file or a glob; it holds {listed}.")
+    return BareAudio([file for file in files if file.suffix.lower() in AUDIO_SUFFIXES])
+
+
+def _expand_braces(pattern: str) -> list[str]:
+    """WebDataset's `shard-{000..127}.tar`."""
+    if not (match := re.search(r"\{(\d{1,6})\.\.(\d{1,6})\}", pattern)):
+        return sorted(glob.glob(pattern, recursive=True))
+    numbers = range(int(match[1]), int(match[2]) + 1)
+    return [pattern.replace(match[0], str(number).zfill(len(match[1]))) for number in numbers]
+
+
+def local_files(entry: SetEntry) -> list[Path] | None:
+    """The folder or files that an entry names, or None if it names a Hub data set."""
+    path = Path(str(entry.path)).expanduser()
+    files = [path] if path.exists() else [Path(name) for name in _expand_braces(str(path))]
+    missing = [file for file in files if not file.exists()] if files else [path]
+    if not missing:
+        return [file.absolute() for file in files]
+    has_suffix = path.name.lower().endswith((*_TABLE_SUFFIXES, *_TAR_SUFFIXES))
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(entry.path)) and not has_suffix and not path.parent.is_dir():
+        return None
+    if "/" in str(entry.path) or has_suffix:
+        raise InputError(f"The data file {missing[0]} does not exist. Paths are relative to the working directory.")
+    raise InputError(f"'{entry.path}' is not a file or a known set. {suggestion(str(path), catalog_examples())}")
+
+
+def open_source(entry: SetEntry, use: str, cache_folder: Path) -> Source:
+    files = local_files(entry)
+    if files is None:
+        return Stream(repository_files(str(entry.path), entry.subset, split_names(entry, use)), cache_folder)
+    if len(files) == 1 and files[0].is_dir():
+        return _open_folder(files[0], entry, use, cache_folder)
+    return _open_files(files, entry, cache_folder)
+
+
+def cache_folder_of(cache_dir: str | None) -> Path:
+    return Path(cache_dir or "~/.cache/ultravox").expanduser()
 
 
 def open_sets(
-    choices: list[SetChoice], entries: list[SetEntry], args: DatasetArgs, split: str, loss_function: str = CROSS_ENTROPY
+    choices: Sequence[SetChoice],
+    entries: Sequence[SetEntry],
+    args: DatasetArgs,
+    use: str,
+    loss_function: str = CROSS_ENTROPY,
+    cache_dir: str | None = None,
 ) -> list[DataSet]:
     sets = []
     for choice in choices:
-        if not Path(choice.name).is_file():
-            raise InputError(f"The data file {choice.name} does not exist.")
-        source = open_json(Path(choice.name))
-        sets.append(
-            DataSet(
-                SetEntry(choice.name, path=choice.name),
-                source,
-                min(len(source), args.max_samples or len(source)),
-                choice.weight,
-                choice.loss_function or loss_function,
-                args.max_audio_duration_secs or LONGEST_CLIP_SECONDS,
-            )
-        )
+        entry = resolve_entry(choice.name, entries)
+        source = open_source(entry, use, cache_folder_of(cache_dir))
+        if len(source) == 0:
+            raise InputError(f"{choice.name} has no rows.")
+        size, loss = min(len(source), args.max_samples or len(source)), choice.loss_function or loss_function
+        limit = args.max_audio_duration_secs or LONGEST_CLIP_SECONDS
+        sets.append(DataSet(entry, source, size, choice.weight, loss, limit))
     return sets

@@ -42,7 +42,7 @@ class DatasetArgs:
     max_audio_duration_secs: float | None = None
     """Skip and count rows with a longer clip. Unset or -1: 600."""
     shuffle: bool | None = None
-    """Shuffle the rows. Unset: training rows are shuffled and others are not."""
+    """Shuffle training rows (the default). Validation and scores do not depend on the order."""
     shuffle_seed: int | None = None
     """Seed of the order. Unset: the run's seed."""
 

@@ -13,6 +13,7 @@ import transformers
 
 from ultravox.data.data_set import DataSet
 from ultravox.data.mix import Mix
+from ultravox.data.opening import cache_folder_of
 from ultravox.data.settings import DISTILLATION
 from ultravox.model.backbones import Backbone, backbones_of
 from ultravox.model.input_errors import InputError
@@ -36,10 +37,6 @@ class CachePlan:
     limit_bytes: float
     clip_bytes: float
     teacher_bytes: float
-
-
-def cache_folder(settings: TrainSettings) -> Path:
-    return Path(settings.cache_dir or "~/.cache/ultravox").expanduser()
 
 
 def _identity(backbone: Backbone, root: TrainingRoot, loaded: dict[str, Any], *details: Any) -> str:
@@ -92,7 +89,7 @@ def plan_cache(
         return None
     if not (sets := _repeated_sets(mix, steps)):
         return None
-    folder = cache_folder(settings) / "frozen"
+    folder = cache_folder_of(settings.cache_dir) / "frozen"
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

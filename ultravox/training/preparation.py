@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from ultravox.data.augmentation import read_augmentations
 from ultravox.data.data_set import DataSet, SkippedRow
 from ultravox.data.mix import Mix
 from ultravox.data.opening import open_sets
+from ultravox.data.settings import DatasetArgs, SetChoice
 from ultravox.data.skip_log import too_many_skipped
 from ultravox.model.input_errors import InputError
 from ultravox.training.batches import Collator
@@ -81,11 +83,14 @@ def _identity(settings: TrainSettings, setup: ModelSetup, mix: Mix | None, steps
 
 def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
     """Also resolves `settings` in place."""
-    loss, entries = settings.loss_config.loss_function, settings.data_sets
-    train_choices = settings.train_sets if settings.do_train else []
-    train_sets = open_sets(train_choices, entries, settings.train_dataset_args, "train", loss)
-    val_sets = open_sets(settings.val_sets, entries, settings.val_dataset_args, "validation", loss)
-    eval_sets = open_sets(settings.eval_sets if settings.do_eval else [], entries, settings.eval_dataset_args, "test")
+
+    def opened(choices: Sequence[SetChoice], args: DatasetArgs, use: str) -> list[DataSet]:
+        loss = settings.loss_config.loss_function
+        return open_sets(choices, settings.data_sets, args, use, loss, settings.cache_dir)
+
+    train_sets = opened(settings.train_sets if settings.do_train else [], settings.train_dataset_args, "train")
+    val_sets = opened(settings.val_sets, settings.val_dataset_args, "validation")
+    eval_sets = opened(settings.eval_sets if settings.do_eval else [], settings.eval_dataset_args, "test")
     augmentations = read_augmentations(settings.train_augmentations, "train_augmentations")
     read_augmentations(settings.eval_augmentations, "eval_augmentations")
 

@@ -1,6 +1,7 @@
 """Measures the loss on validation sets."""
 
 import contextlib
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +28,7 @@ class Validator:
     def _loss(self, root: Any, data_set: DataSet, skips: SkipLog) -> tuple[float, int]:
         """The training loss with the whole set as one batch, and its number of tokens."""
         ranks = self.runner.ranks
-        mix = Mix([data_set], self.batch_size * ranks.size, seed=0, shuffle=False)
+        mix = Mix([dataclasses.replace(data_set, weight=1.0)], self.batch_size * ranks.size, seed=0, shuffle=False)
         rows = (mix.rows(step, ranks.rank, ranks.size) for step in range(mix.steps_per_epoch))
         sums, tokens, replies = torch.zeros(2, dtype=torch.float64), 0, 0
         with contextlib.closing(prefetch(self.maker.batch, rows, self.workers)) as batches:

@@ -1,0 +1,31 @@
+set positional-arguments
+
+# Make .venv, with the development tools
+setup:
+    scripts/setup dev
+
+# Lint, type-check and test
+test *args:
+    scripts/test "$@"
+
+# Test backend xla, in an environment of its own
+test-xla *args:
+    scripts/test-xla "$@"
+
+lint: setup
+    .venv/bin/ruff check .
+    .venv/bin/ruff format --check .
+    .venv/bin/mypy
+
+format: setup
+    .venv/bin/ruff check --fix-only .
+    .venv/bin/ruff format .
+
+train *args: setup
+    .venv/bin/ultravox train "$@"
+
+evaluate *args: setup
+    .venv/bin/ultravox evaluate "$@"
+
+export *args: setup
+    .venv/bin/ultravox export "$@"

@@ -1,0 +1,62 @@
+"""Runs `train` on tiny models, in this process or on real ranks."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from tests import tiny_models
+from tests.recordings import read_rows
+from ultravox import train as train_command
+from ultravox.cli.launcher import launch
+
+ROOT = Path(__file__).parents[1]
+LORA = {"text_model_lora_config": {"r": 2}, "audio_model_lora_config": {"r": 2}}
+KL = {"loss_config": {"loss_function": "kl"}}
+
+
+def flags(output_dir, train_sets, **overrides):
+    keys = {"output_dir": output_dir, "train_sets": train_sets, "data_type": "float32", "num_workers": 0}
+    keys |= {"batch_size": 8, "max_steps": 4, "lr": 0.01, "save_steps": 0, "cache_max_gb": 0, "device": "cpu"}
+    if "model_load_dir" not in overrides:
+        keys |= {"text_model": tiny_models.llm(), "audio_model": tiny_models.encoder(), "projector_hidden_size": 32}
+    words = []
+    for key, value in (keys | overrides).items():
+        words += [f"--{key}", json.dumps(value) if isinstance(value, dict | list) else str(value)]
+    return words
+
+
+def train(output_dir, train_sets, **overrides):
+    assert train_command.main(flags(output_dir, train_sets, **overrides)) == 0
+    return Path(output_dir)
+
+
+def train_on_ranks(runs, count=2):
+    """Several runs on one set of ranks, which take longer to start than to train."""
+    assert launch([str(ROOT / "tests/rank_runs.py"), json.dumps(runs)], count) == 0
+
+
+def command(name, *arguments, **options):
+    words = [sys.executable, "-m", f"ultravox.{name}", *map(str, arguments)]
+    return subprocess.run(words, capture_output=True, text=True, timeout=600, **options)
+
+
+def figures(folder, key="loss"):
+    return [line[key] for line in read_rows(Path(folder) / "metrics.jsonl") if key in line]
+
+
+def logged_steps(folder):
+    return [line["step"] for line in read_rows(Path(folder) / "metrics.jsonl") if "loss" in line]
+
+
+def weights(folder):
+    return load_file(Path(folder) / "model.safetensors")
+
+
+def assert_same_bits(folder, other):
+    ours, theirs = weights(folder), weights(other)
+    assert ours.keys() == theirs.keys()
+    assert [name for name in ours if not torch.equal(ours[name], theirs[name])] == []

@@ -1,0 +1,109 @@
+"""Tiny random backbones, saved as real model folders."""
+
+import functools
+import os
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+
+CHAT_TEMPLATE = (
+    "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}<call>{{ call.function | tojson }}</call>{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+WORDS = ["yes", "no", "go", "stop", "left", "right", "up", "down", "one", "two"]
+
+# Windows are shorter than the prompt, and soft caps low enough to matter.
+LLM_OPTIONS = {
+    "llama": {"tie_word_embeddings": True},
+    "mistral": {"sliding_window": 5},
+    "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 2},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    "qwen3": {},
+    "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "gemma3_text": {
+        "sliding_window": 5,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "final_logit_softcapping": 2.0,
+    },
+    "granite": {"logits_scaling": 3.0, "embedding_multiplier": 2.0, "attention_multiplier": 0.2},
+    "cohere": {"logit_scale": 0.5},
+    "gpt_neox": {"hidden_dropout": 0.5},  # not in the packed table
+}
+_WAV2VEC2 = {
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 32,
+    "conv_dim": [8] * 7,
+    "num_conv_pos_embeddings": 8,
+    "num_conv_pos_embedding_groups": 2,
+    "layerdrop": 0.5,
+}
+_WHISPER = {"d_model": 16, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 32, "init_std": 0.2}
+_WHISPER |= {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8, "dropout": 0.5}
+ENCODERS = {
+    "whisper": ("whisper", _WHISPER),
+    "whisper128": ("whisper", _WHISPER | {"num_mel_bins": 128}),
+    "wav2vec2": ("wav2vec2", _WAV2VEC2),
+    "wav2vec2-large": ("wav2vec2", _WAV2VEC2 | {"feat_extract_norm": "layer", "do_stable_layer_norm": True}),
+    "hubert": ("hubert", _WAV2VEC2),
+    "wavlm": ("wavlm", _WAV2VEC2),
+    "unispeech": ("unispeech", _WAV2VEC2),
+    "unispeech-sat": ("unispeech-sat", _WAV2VEC2),
+    "data2vec-audio": ("data2vec-audio", _WAV2VEC2),
+    "wav2vec2-conformer": ("wav2vec2-conformer", _WAV2VEC2),
+    "wav2vec2-bert": ("wav2vec2-bert", {key: _WAV2VEC2[key] for key in list(_WAV2VEC2)[:4]}),
+}
+
+
+@functools.cache
+def tokenizer():
+    core = tokenizers.ByteLevelBPETokenizer()
+    corpus = [" ".join(WORDS), "Write down exactly what is said, and nothing else: user assistant system"] * 3
+    core.train_from_iterator(corpus, 330, special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"], show_progress=False)
+    # As in many LLMs, the pad token is the end of turn.
+    specials = {"eos_token": "<|im_end|>", "pad_token": "<|im_end|>", "bos_token": "<|endoftext|>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core._tokenizer, chat_template=CHAT_TEMPLATE, **specials)
+
+
+def _folder(name):
+    return Path(os.environ["ULTRAVOX_TINY_MODELS"]) / name
+
+
+def save_llm(folder, family="llama", seed=0, dtype=torch.float32, **options):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.2, "max_position_embeddings": 2048}
+    tokens = {"vocab_size": len(tokenizer()), "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(family, **(sizes | tokens | LLM_OPTIONS[family] | options))
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    # Sampling defaults, as instruct models have them, which must never apply unasked.
+    model.generation_config.update(do_sample=True, temperature=5.0, repetition_penalty=3.0)
+    model.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def llm(family="llama"):
+    folder = _folder(family)
+    return str(folder) if folder.exists() else save_llm(folder, family)
+
+
+def encoder(name="whisper"):
+    folder = _folder(name)
+    if not folder.exists():
+        model_type, options = ENCODERS[name]
+        torch.manual_seed(0)
+        model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(model_type, **options))
+        for key, weight in model.named_parameters():
+            if key.endswith("bias"):  # zero biases would hide padding that leaks
+                torch.nn.init.normal_(weight, std=0.2)
+        model.save_pretrained(folder)
+        extractors = {"whisper": "Whisper", "wav2vec2-bert": "SeamlessM4T"}
+        getattr(transformers, extractors.get(model_type, "Wav2Vec2") + "FeatureExtractor")().save_pretrained(folder)
+    return str(folder)

@@ -1,0 +1,150 @@
+# Public corpora by name. `for_each` repeats an entry for each value of $ID; $LANGUAGE is that language's name, and
+# $SUBSET the id as the corpus spells it. Each of `tasks` makes a set named CORPUS-TASK.
+
+tasks:
+  transcription:
+    user_template: "Write down exactly what is said in $LANGUAGE, and nothing else: <|audio|>"
+    assistant_template: $TRANSCRIPT
+    eval_config: {metric: wer, args: {lang_id: $LANG_ID}}
+  continuation:
+    user_template: "Continue the following $LANGUAGE text in under 50 words: <|audio|>"
+    assistant_template: "{{ continuation }}"
+    eval_config: {metric: bleu, args: {lang_id: $LANG_ID}}
+
+aliases:
+  peoplespeech: peoplespeech-clean-transcription
+
+corpora:
+  - name: librispeech-clean
+    path: fixie-ai/librispeech_asr
+    subset: clean
+    language: en
+    transcript_template: "{{ text_proc.format_asr_text(text) }}"
+    splits: [{name: train.100, split: train}, {name: train.360, split: train}, validation, test]
+    tasks: [transcription, continuation]
+  - name: librispeech-other
+    path: fixie-ai/librispeech_asr
+    subset: other
+    language: en
+    transcript_template: "{{ text_proc.format_asr_text(text) }}"
+    splits: [{name: train.500, split: train}, test]
+    tasks: [transcription, continuation]
+  - name: commonvoice-$ID
+    for_each: language
+    path: fixie-ai/common_voice_17_0
+    subset: $SUBSET
+    transcript_template: "{{ sentence }}"
+    splits: [train, validation, test]
+    tasks: [transcription, continuation]
+  - name: commonvoice-musan-en
+    path: fixie-ai/common_voice_17_0-musan
+    subset: en
+    language: en
+    transcript_template: "{{ sentence }}"
+    splits: [train]
+    tasks: [transcription, continuation]
+  - name: peoplespeech-clean
+    path: fixie-ai/peoples_speech
+    subset: clean
+    language: en
+    transcript_template: "{{ text }}"
+    splits: [train, {name: test, split: validation}, test]
+    tasks: [transcription, continuation]
+  - name: gigaspeech-xl
+    path: fixie-ai/gigaspeech
+    subset: xl-empty-audio-removed
+    language: en
+    transcript_template: "{{ text_proc.format_asr_text(text) }}"
+    splits: [train]
+    tasks: [transcription, continuation]
+  - name: multilingual_librispeech-nl
+    path: fixie-ai/multilingual_librispeech
+    subset: dutch
+    language: nl
+    transcript_template: "{{ transcript }}"
+    splits: [train]
+    tasks: [transcription, continuation]
+  - name: multilingual_librispeech-pt
+    path: fixie-ai/multilingual_librispeech
+    subset: portuguese
+    language: pt
+    transcript_template: "{{ transcript }}"
+    splits: [train]
+    tasks: [transcription, continuation]
+  - name: wenetspeech
+    path: fixie-ai/wenetspeech
+    subset: L_fixed
+    language: zh
+    transcript_template: "{{ text }}"
+    splits: [train]
+    tasks: [transcription, continuation]
+  - name: indicvoices-hi
+    path: fixie-ai/IndicVoices_a
+    subset: hindi
+    language: hi
+    transcript_template: "{{ text }}"
+    splits: [train, {name: valid, split: validation}]
+    tasks: [transcription, continuation]
+  - name: shrutilipi-hi
+    path: fixie-ai/Shrutilipi_a
+    subset: hindi
+    language: hi
+    transcript_template: "{{ text }}"
+    splits: [train]
+    tasks: [transcription, continuation]
+  - name: kathbath-hi
+    path: fixie-ai/Kathbath
+    subset: hindi
+    language: hi
+    transcript_template: "{{ text }}"
+    splits: [train, {name: valid, split: validation}]
+    tasks: [transcription, continuation]
+  - name: seamless-hi
+    path: fixie-ai/SeamlessAlign
+    subset: indic2en
+    language: hi
+    transcript_template: "{{ transcription }}"
+    splits: [{name: hindi, split: train}]
+    tasks: [transcription, continuation]
+  - name: fleurs-$ID
+    for_each: locale
+    path: google/fleurs
+    subset: $ID
+    transcript_template: "{{ transcription }}"
+    splits: [train, validation, test]
+    tasks: [transcription]
+  - name: covost2-$ID
+    for_each: language_pair
+    path: fixie-ai/covost2
+    subset: $SUBSET
+    transcript_template: "{{ sentence }}"
+    user_template: "Translate the following $LANGUAGE into $TARGET, and write nothing else: <|audio|>"
+    assistant_template: "{{ translation }}"
+    eval_config: {metric: bleu, args: {lang_id: $TARGET_ID}}
+    splits: [train, validation, test]
+
+  - name: musan-noise
+    path: fixie-ai/musan-segments-v2
+    subset: no_speech
+    user_template: <|audio|>
+    assistant_template: ((noise))
+    transcript_template: "Reply with exactly this text, and nothing else: ((noise))"
+    eval_config: {metric: exact_match}
+    splits: [train, validation, test]
+  - name: musan-transcription
+    base: musan-noise
+    user_template: "Write down exactly what is said, and nothing else: <|audio|>"
+    transcript_template: ((noise))
+  - {name: musan-noise-partial-match, base: musan-noise, eval_config: {metric: partial_match}}
+  - {name: musan-transcription-partial-match, base: musan-transcription, eval_config: {metric: partial_match}}
+
+subset_spellings: {sv: sv-SE, zh: zh-CN, fy: fy-NL, ga: ga-IE, hy: hy-AM, ne: ne-NP, nn: nn-NO, pa: pa-IN}
+
+# Languages that Whisper's own table, which supplies the rest, lacks or codes differently.
+language_names: {
+  ab: Abkhaz, ast: Asturian, ceb: Cebuano, ckb: Central Kurdish, cmn: Chinese, cv: Chuvash, dv: Dhivehi,
+  eo: Esperanto, ff: Fula, fil: Filipino, fy: Frisian, ga: Irish, ia: Interlingua, ig: Igbo, jv: Javanese,
+  kab: Kabyle, kam: Kamba, kea: Kabuverdianu, kmr: Kurmanji Kurdish, ky: Kyrgyz, lg: Ganda, luo: Luo,
+  mhr: Meadow Mari, nb: Norwegian, nso: Northern Sotho, ny: Nyanja, om: Oromo, or: Odia, rw: Kinyarwanda,
+  ug: Uyghur, umb: Umbundu, wo: Wolof, xh: Xhosa, zu: Zulu,
+}
