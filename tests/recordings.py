@@ -11,7 +11,9 @@ from tests.tiny_models import WORDS
 
 def speech(text, rate=16000, word_seconds=0.2):
     time = np.arange(int(word_seconds * rate)) / rate
-    tones = [np.sin(2 * np.pi * (300 + 330 * WORDS.index(word)) * time) * np.hanning(len(time)) for word in text.split()]
+    tones = [
+        np.sin(2 * np.pi * (300 + 330 * WORDS.index(word)) * time) * np.hanning(len(time)) for word in text.split()
+    ]
     return (0.4 * np.concatenate(tones)).astype(np.float32)
 
 
@@ -49,7 +51,15 @@ def varied_manifest(folder):
     rows = spoken_rows(folder, 8)
     rows[1] = {"prompt": "go up", "response": "no no"}
     rows[2] = {"audio": ["2.wav", "1.wav"], "text": ["one", "two up"], "prompt": "A: <|audio|> B: <|audio|> Both?"}
-    earlier = [{"role": "system", "content": "go"}, {"role": "user", "content": "one"}, {"role": "assistant", "content": "yes"}]
-    rows[3]["messages"] = [*earlier, {"role": "user", "content": "<|audio|>"}, {"role": "assistant", "content": "stop left"}]
+    earlier = [
+        {"role": "system", "content": "go"},
+        {"role": "user", "content": "one"},
+        {"role": "assistant", "content": "yes"},
+    ]
+    rows[3]["messages"] = [
+        *earlier,
+        {"role": "user", "content": "<|audio|>"},
+        {"role": "assistant", "content": "stop left"},
+    ]
     rows[4] |= {"prompt": "Write this: <|audio|> now", "response": "right right right"}
     return write_rows(folder / "rows.jsonl", rows)

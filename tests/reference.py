@@ -24,7 +24,9 @@ def loss_and_gradients(folder, manifest, distil, temperature=2.0, eot_weight=1.0
     processor = UltravoxProcessor.from_pretrained(folder)
     tokenizer = processor.tokenizer
     source = json.loads((Path(folder) / "config.json").read_text())["text_model_id"]
-    teacher = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, attn_implementation="eager")
+    teacher = transformers.AutoModelForCausalLM.from_pretrained(
+        source, dtype=torch.float32, attn_implementation="eager"
+    )
 
     def encode(text):
         return tokenizer.encode(text, add_special_tokens=False)
@@ -46,7 +48,9 @@ def loss_and_gradients(folder, manifest, distil, temperature=2.0, eot_weight=1.0
             per_token.append(F.cross_entropy(logits, targets, reduction="none"))
             continue
         pieces = chat.split("<|audio|>")
-        read = [token for piece, text in zip(pieces, [*texts, ""], strict=True) for token in encode(piece) + encode(text)]
+        read = [
+            token for piece, text in zip(pieces, [*texts, ""], strict=True) for token in encode(piece) + encode(text)
+        ]
         with torch.no_grad():
             taught = teacher(torch.tensor([read + targets.tolist()])).logits[0, -len(targets) - 1 : -1]
         student, wanted = (logits / temperature).log_softmax(-1), (taught / temperature).softmax(-1)
@@ -55,4 +59,6 @@ def loss_and_gradients(folder, manifest, distil, temperature=2.0, eot_weight=1.0
     if distil:
         loss = loss + eot_weight * torch.stack([losses[-1] for losses in per_token]).mean()
     loss.backward()
-    return loss.item(), {plain_name(name): weight.grad for name, weight in model.named_parameters(remove_duplicate=False)}
+    return loss.item(), {
+        plain_name(name): weight.grad for name, weight in model.named_parameters(remove_duplicate=False)
+    }

@@ -65,10 +65,14 @@ ENCODERS = {
 def tokenizer():
     core = tokenizers.ByteLevelBPETokenizer()
     corpus = [" ".join(WORDS), "Write down exactly what is said, and nothing else: user assistant system"] * 3
-    core.train_from_iterator(corpus, 330, special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"], show_progress=False)
+    core.train_from_iterator(
+        corpus, 330, special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"], show_progress=False
+    )
     # As in many LLMs, the pad token is the end of turn.
     specials = {"eos_token": "<|im_end|>", "pad_token": "<|im_end|>", "bos_token": "<|endoftext|>"}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core._tokenizer, chat_template=CHAT_TEMPLATE, **specials)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core._tokenizer, chat_template=CHAT_TEMPLATE, **specials
+    )
 
 
 def _folder(name):

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ultravox.cli.launcher import exit_with_launcher, launch, started_by_launcher
-from ultravox.cli.layered_settings import merge, read_layers
+from ultravox.cli.layered_settings import read_layers
 from ultravox.cli.processes import processes_to_start
 from ultravox.cli.terminal import run_command
 from ultravox.cli.typed_values import convert
+from ultravox.cli.yaml_files import merge
 from ultravox.model.input_errors import InputError
 from ultravox.training.demo import DEMO_SETTINGS, asks_for_demo, describe_result
 from ultravox.training.settings import TrainSettings
@@ -19,7 +20,7 @@ from ultravox.training.settings import TrainSettings
 def read_settings(argv: Sequence[str]) -> tuple[TrainSettings, bool]:
     """The checked settings, and whether they are the demo's."""
     given = read_layers(TrainSettings, argv, "ultravox train", __doc__)
-    is_demo = asks_for_demo(given, any(word.replace("-", "_").startswith("__config_path") for word in argv))
+    is_demo = asks_for_demo(given, argv)
     settings = convert(merge(DEMO_SETTINGS, given) if is_demo else given, TrainSettings)
     settings.check()
     if settings.output_dir is None:
@@ -35,6 +36,9 @@ def main(argv: Sequence[str]) -> int:
         return launch(["-m", "ultravox.train", *argv, "--output_dir", str(settings.output_dir)], count)
     if started_by_launcher():
         exit_with_launcher()
+
+    # transformers moves to XLA whenever torch_xla can be imported.
+    os.environ["USE_TORCH_XLA"] = str(int(settings.backend == "xla"))
 
     from ultravox.training.run import train
 

@@ -52,7 +52,9 @@ def assert_matches_reference(folder, manifest, options):
     for name in after:
         wanted = gradients[plain_name(name)]
         assert wanted.any() or "k_proj.bias" in name, name
-        torch.testing.assert_close((before[name] - after[name]) / LR, wanted, rtol=1e-3, atol=2e-6 + 1e-4 * wanted.abs().max())
+        torch.testing.assert_close(
+            (before[name] - after[name]) / LR, wanted, rtol=1e-3, atol=2e-6 + 1e-4 * wanted.abs().max()
+        )
 
 
 def test_every_packed_family_is_tested():
@@ -83,7 +85,9 @@ def sharded_runs(varied_rows, tmp_path_factory):
     options = {"-".join(case): case_options(folder / "-".join(case), *case) for case in CASES} | SPECIAL
     options |= {name: encoder_options(name) for name in ("wav2vec2", "wav2vec2-bert")}
     sharded = SGD | {"use_fsdp": True, "batch_size": 4}
-    runs.train_on_ranks([runs.flags(folder / name / "run", varied_rows, **sharded, **keys) for name, keys in options.items()])
+    runs.train_on_ranks(
+        [runs.flags(folder / name / "run", varied_rows, **sharded, **keys) for name, keys in options.items()]
+    )
     return folder, options
 
 

@@ -153,7 +153,9 @@ def _transcripts(record: Record, columns: dict[str, Any], entry: SetEntry, clips
     several = clips > 1 and isinstance(given, str) and given.startswith("[")
     transcripts = [as_literal(_text(text, "text")) for text in _items(given, "text", several)]
     if len(transcripts) != clips:
-        raise InputError(f"The row has {len(transcripts)} transcript(s) for {clips} clip(s). Give a list, one for each.")
+        raise InputError(
+            f"The row has {len(transcripts)} transcript(s) for {clips} clip(s). Give a list, one for each."
+        )
     return transcripts if all(transcripts) else None
 
 

@@ -68,7 +68,9 @@ class DelimitedText:
         body = itertools.chain(first_lines[above:], lines)
         # Common Voice's quotes are unbalanced. Elsewhere a quoted cell may hold a delimiter or a line break.
         bare = delimiter == "\t" and {"path", "sentence"} <= set(map(column_name, first_lines[above].split("\t")))
-        reader = csv.reader(body, delimiter=delimiter, quoting=csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL, strict=True)
+        reader = csv.reader(
+            body, delimiter=delimiter, quoting=csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL, strict=True
+        )
         lines_before = above
         try:
             self._columns = self._name_columns(next(reader))
@@ -98,7 +100,9 @@ class DelimitedText:
     def record(self, index: int) -> Record:
         line, cells = self._table["line"][index].as_py(), self._table["cells"][index].as_py()
         if any(cell.strip() for cell in cells[len(self._columns) :]):
-            problem = f"The row has {len(cells)} cells for {len(self._columns)} columns. Quote text that holds the separator."
+            problem = (
+                f"The row has {len(cells)} cells for {len(self._columns)} columns. Quote text that holds the separator."
+            )
             return Record({}, str(self.path), line, problem=problem)
         padded = itertools.chain(cells, itertools.repeat(""))
         values = {name: cell for name, cell in zip(self._columns, padded, strict=False) if name}

@@ -102,7 +102,9 @@ def split_names(entry: SetEntry, use: str) -> list[str]:
     names = [split.name for split in entry.splits if use_of(split.split or split.name) == use]
     if not names:
         have = ", ".join(split.name for split in entry.splits)
-        raise InputError(f"The set '{entry.name}' has no {use} split, only: {have}. Give one `split: {use}` in data_sets.")
+        raise InputError(
+            f"The set '{entry.name}' has no {use} split, only: {have}. Give one `split: {use}` in data_sets."
+        )
     return names
 
 

@@ -79,7 +79,9 @@ class Evaluator:
                 log.warning("Skipped %s", row)
             scores = word_error_rate([pair[0] for pair in pairs], [pair[1] for pair in pairs])
             results[name] = scores | {"samples": len(pairs), "skipped": len(skipped)}
-            lines += [{"set": name, "reference": reference, "prediction": prediction} for reference, prediction in pairs]
+            lines += [
+                {"set": name, "reference": reference, "prediction": prediction} for reference, prediction in pairs
+            ]
             log.info("%s: WER %.1f%% on %d rows.", name, 100 * scores["wer"], len(pairs))
         if self.ranks.is_first:
             folder.mkdir(parents=True, exist_ok=True)

@@ -22,13 +22,21 @@ def choose_device(wanted: str) -> str:
     return wanted
 
 
+def device_name(device_type: str) -> str:
+    if device_type == "cuda":
+        return torch.cuda.get_device_name()
+    described = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    name = described.partition("model name")[2].partition("\n")[0].strip("\t: ") or platform.machine()
+    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+
+
 def has_native_bfloat16(device_type: str) -> bool:
     """Emulated bfloat16 is many times slower than float32."""
     if device_type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device_type == "cpu":
         return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    return False
+    return device_type == "xla"
 
 
 def choose_dtype(wanted: str, device_type: str) -> torch.dtype:

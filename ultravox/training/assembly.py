@@ -22,7 +22,11 @@ log = logging.getLogger(__name__)
 
 
 def assemble(
-    settings: TrainSettings, setup: ModelSetup, device: torch.device, mesh: DeviceMesh | None = None
+    settings: TrainSettings,
+    setup: ModelSetup,
+    device: torch.device,
+    mesh: DeviceMesh | None = None,
+    root_class: type[TrainingRoot] = TrainingRoot,
 ) -> tuple[TrainingRoot, dict[str, Any]]:
     """The root, and the lazy tensors that model_load_dir laid over the backbones."""
     config, shards = setup.config, {}
@@ -45,7 +49,7 @@ def assemble(
     mark_trainable(model, settings)
     loaded = model.claim_checkpoint(checkpoint, setup.new_adapters) if setup.load_dir else {}
     needs_copy = settings.distils and settings.text_model_lora_config.unfreeze_layers
-    root = TrainingRoot(model, load(text, "teacher") if needs_copy else None, settings.loss_config.kl_temperature)
+    root = root_class(model, load(text, "teacher") if needs_copy else None, settings.loss_config.kl_temperature)
     if root.family is None:
         log.info("This '%s' LLM trains on the plain padded forward, which is slower.", text.config.model_type)
     if settings.gradient_checkpointing:

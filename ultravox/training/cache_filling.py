@@ -7,7 +7,7 @@ alone, and a group with one entry missing is computed whole, so a run killed her
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,25 +15,25 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from ultravox.data.data_set import Row
+from ultravox.data.data_set import DataSet, Row
 from ultravox.data.prefetch import prefetch
 from ultravox.model.input_errors import InputError
+from ultravox.runtime.ranks import Ranks
 from ultravox.training.batches import Example
 from ultravox.training.cache_policy import CachePlan
 from ultravox.training.examples import ExampleMaker
+from ultravox.training.frozen_cache import Tensors, group_sizes
 from ultravox.training.packing import TokenLayout
-from ultravox.runtime.ranks import Ranks
 from ultravox.training.training_root import TrainingRoot
 
 log = logging.getLogger(__name__)
 
-_CLIPS_PER_GROUP = 8
-_TEXTS_PER_GROUP = 32
+_HEADER_BYTES = 256
 _ROWS_PER_SURVEY = 64
 
 # A set, a row of it, and a clip of that row.
 Place = tuple[int, int, int]
-Entries = dict[str, dict[str, torch.Tensor]]
+Entries = dict[str, Tensors]
 
 
 def _in_groups(items: list[Any], size: int) -> list[list[Any]]:
@@ -80,18 +80,28 @@ class _Preparer:
 
 
 class CacheFiller:
-    def __init__(self, plan: CachePlan, root: TrainingRoot, maker: ExampleMaker, ranks: Ranks, workers: int) -> None:
+    def __init__(
+        self,
+        plan: CachePlan,
+        sets: list[DataSet],
+        root: TrainingRoot,
+        maker: ExampleMaker,
+        ranks: Ranks,
+        workers: int,
+        should_stop: Callable[[], bool],
+    ) -> None:
+        self.sets, self.should_stop = sets, should_stop
         self.plan, self.root, self.ranks, self.workers = plan, root, ranks, workers
         self.preparer = _Preparer(maker, plan.cache)
         self.room = 0.0
 
     def _prepared(self, function: Callable[[Any], Any], groups: list[list[Place]]) -> Any:
-        rows = ([(place, self.plan.sets[place[0]].row(place[1])) for place in group] for group in groups)
-        return contextlib.closing(prefetch(function, rows, self.workers))
+        rows = ([(place, self.sets[place[0]].row(place[1])) for place in group] for group in groups)
+        return contextlib.closing(prefetch(function, rows, self.workers if len(groups) > 1 else 0))
 
     def _survey(self) -> tuple[dict[str, Place], dict[str, Place]]:
         """Each distinct clip, and each distinct teacher text, with the first row that has it."""
-        places = [(index, row, 0) for index, data_set in enumerate(self.plan.sets) for row in range(data_set.size)]
+        places = [(index, row, 0) for index, data_set in enumerate(self.sets) for row in range(data_set.size)]
         mine = _in_groups(places, _ROWS_PER_SURVEY)[self.ranks.rank :: self.ranks.size]
         with self._prepared(self.preparer.keys, mine) as results:
             found = list(itertools.chain.from_iterable(results))
@@ -119,46 +129,49 @@ class CacheFiller:
         states = self.root.teach_for_cache(layout)[: sum(counts.values())]
         return {key: {"states": part} for key, part in zip(counts, states.split(list(counts.values())), strict=False)}
 
-    def _store(self, entries: Entries) -> None:
+    def _store(self, entries: Entries, write: Callable[[str, Tensors], None]) -> None:
         for key, tensors in entries.items():
             if self.room > 0 and not self.plan.cache.holds(key):
+                self.room -= sum(tensor.nbytes for tensor in tensors.values()) + _HEADER_BYTES
                 try:
-                    fits = sum(tensor.nbytes for tensor in tensors.values()) + 1024 <= self.room
-                    self.room = self.room - self.plan.cache.write(key, tensors) if fits else 0
-                    reason = "it reached cache_max_gb"
+                    if self.room <= 0:
+                        raise OSError(0, "it reached cache_max_gb")
+                    write(key, {name: tensor.cpu() for name, tensor in tensors.items()})
                 except OSError as error:
-                    self.room, reason = 0, str(error.strerror)
-                if self.room <= 0:
-                    log.warning("The cache stops growing (%s). Steps compute the rest.", reason)
+                    self._give_up(error)
 
-    def _fill(self, label: str, groups: list[list[Place]], prepare: Any, compute: Callable[[Any], Entries]) -> Iterator[None]:
+    def _give_up(self, error: OSError) -> None:
+        log.warning("The cache stops growing (%s). Steps compute the rest.", error.strerror)
+        self.room = 0
+
+    def _fill(self, label: str, groups: list[list[Place]], prepare: Any, compute: Callable[[Any], Entries]) -> None:
         # Under FSDP every rank must run the model equally often, so the last round is padded with empty groups.
         mine = (groups + [[]] * (-len(groups) % self.ranks.size))[self.ranks.rank :: self.ranks.size]
-        with self._prepared(prepare, mine) as results:
-            hidden = None if mine and self.ranks.is_first else True
+        hidden = None if mine and self.ranks.is_first else True
+        with self._prepared(prepare, mine) as results, contextlib.ExitStack() as writer:
+            write = writer.enter_context(self.plan.cache.writing_behind())
             for prepared in tqdm(results, label, len(mine), leave=False, disable=hidden):
-                self._store(compute(prepared))
-                yield
+                if any(self.ranks.gather(self.should_stop())):
+                    break
+                self._store(compute(prepared), write)
+            try:
+                writer.close()
+            except OSError as error:
+                self._give_up(error)
 
     @torch.no_grad()
-    def fill(self, should_stop: Callable[[], bool]) -> None:
+    def fill(self) -> None:
         clips, texts = self._survey()
-        clip_groups, text_groups = self._incomplete(clips, _CLIPS_PER_GROUP), self._incomplete(texts, _TEXTS_PER_GROUP)
+        clip_groups, text_groups = map(self._incomplete, (clips, texts), group_sizes(self.ranks.device))
+        new_clips, new_texts = sum(map(len, clip_groups)), sum(map(len, text_groups))
         if self.ranks.is_first:
-            new_bytes = self.plan.clip_bytes * sum(map(len, clip_groups)) / max(len(clips), 1)
-            new_bytes += self.plan.teacher_bytes * sum(map(len, text_groups)) / max(len(texts), 1)
+            new_bytes = self.plan.clip_bytes * new_clips / max(len(clips), 1)
+            new_bytes += self.plan.teacher_bytes * new_texts / max(len(texts), 1)
             # The sizes are estimates from a sample.
             self.room = self.plan.cache.make_room({*clips, *texts}, 1.25 * new_bytes, self.plan.limit_bytes)
         self.room = self.ranks.from_first(self.room) / self.ranks.size
-        log.info(
-            "Caching %d of %d clips and %d of %d teacher texts in %s.",
-            *(sum(map(len, clip_groups)), len(clips), sum(map(len, text_groups)), len(texts), self.plan.cache.folder),
-        )
-        for work in (
-            self._fill("Caching the teacher", text_groups, self.preparer.texts, self._teach),
-            self._fill("Caching frames", clip_groups, self.preparer.clips, self._encode),
-        ):
-            with contextlib.closing(work):  # type: ignore[type-var]
-                if any(any(self.ranks.gather(should_stop())) for _ in work):
-                    break
+        counts = f"{new_clips} of {len(clips)} clips and {new_texts} of {len(texts)} teacher texts"
+        log.info("Caching %s in %s.", counts, self.plan.cache.folder)
+        self._fill("Caching the teacher", text_groups, self.preparer.texts, self._teach)
+        self._fill("Caching frames", clip_groups, self.preparer.clips, self._encode)
         self.ranks.wait()

@@ -33,7 +33,7 @@ _FRAMES_PER_SECOND = 50
 @dataclass(frozen=True)
 class CachePlan:
     cache: FrozenCache
-    sets: list[DataSet]
+    set_indices: list[int]
     limit_bytes: float
     clip_bytes: float
     teacher_bytes: float
@@ -84,8 +84,8 @@ def plan_cache(
     settings: TrainSettings, root: TrainingRoot, maker: ExampleMaker, mix: Mix, steps: int, loaded: dict[str, Any]
 ) -> CachePlan | None:
     """None, with the reason in the log, if nothing is worth caching."""
-    if settings.cache_max_gb == 0:
-        log.info("The cache is off: cache_max_gb is 0.")
+    if settings.cache_max_gb == 0 or settings.backend == "xla":
+        log.info("The cache is off: %s.", "XLA needs fixed shapes" if settings.cache_max_gb else "cache_max_gb is 0")
         return None
     if not (sets := _repeated_sets(mix, steps)):
         return None
@@ -97,7 +97,9 @@ def plan_cache(
     limit = settings.cache_max_gb * 1e9
     sizes = [[size * data_set.size for size in _bytes_per_row(data_set, maker, root)] for data_set in sets]
     frame_bytes, teacher_bytes = (sum(column) for column in zip(*sizes, strict=True))
-    room = min(limit, 0.9 * shutil.disk_usage(folder).total)
+    # Half of the free space is left alone, since checkpoints may need it.
+    held = sum(entry.stat().st_size for entry in folder.glob("??/*.safetensors"))
+    room = limit = min(limit, held + shutil.disk_usage(folder).free / 2)
     audio, text = backbones_of(root.model.config)
 
     def overlay(backbone: Backbone) -> dict[str, Any]:
@@ -108,7 +110,10 @@ def plan_cache(
         if root.family is None:
             log.info("The teacher is not cached: this LLM runs on the plain forward.")
         elif teacher_bytes > room:
-            log.info("The teacher is not cached: it needs %.3g GB, and cache_max_gb is less.", teacher_bytes / 1e9)
+            log.info(
+                "The teacher is not cached: it needs %.3g GB, and cache_max_gb or the disk has less.",
+                teacher_bytes / 1e9,
+            )
         else:
             teacher = _identity(text, root, {n: t for n, t in overlay(text).items() if not is_adapter(n)})
             room -= teacher_bytes
@@ -117,11 +122,12 @@ def plan_cache(
     elif any(augmentation.is_random for augmentation in maker.augmentations):
         log.info("Frames are not cached: augmentation is random.")
     elif frame_bytes > room:
-        log.info("Frames are not cached: they need %.3g GB, and cache_max_gb leaves less.", frame_bytes / 1e9)
+        log.info("Frames are not cached: they need %.3g GB, and cache_max_gb or the disk has less.", frame_bytes / 1e9)
     else:
         config, extractor = root.model.config, maker.processor.audio_processor.to_dict()
         details = (config.audio_latency_block_size, config.audio_model_lora_config, extractor, maker.augmentations)
         encoder = _identity(audio, root, overlay(audio), *details)
     if not (teacher or encoder):
         return None
-    return CachePlan(FrozenCache(folder, encoder, teacher), sets, limit, frame_bytes, teacher_bytes)
+    indices = [index for index, data_set in enumerate(mix.sets) if any(data_set is chosen for chosen in sets)]
+    return CachePlan(FrozenCache(folder, encoder, teacher), indices, limit, frame_bytes, teacher_bytes)

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,8 @@ DEMO_SETTINGS: dict[str, Any] = {
 }
 
 
-def asks_for_demo(given: dict[str, Any], has_config_file: bool) -> bool:
+def asks_for_demo(given: dict[str, Any], argv: Sequence[str]) -> bool:
+    has_config_file = any(word.replace("-", "_").startswith("__config_path") for word in argv)
     return not has_config_file and not any(key in given for key in _OWN_RUN_KEYS)
 
 

@@ -1,9 +1,12 @@
 """Stores the frozen encoder's frames and the teacher's final hidden states, one file for each input."""
 
+import collections
 import contextlib
 import hashlib
 import os
 import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +18,14 @@ from ultravox.data.clips import Clip
 from ultravox.data.tokenization import TokenSequence
 
 _SUFFIX = ".safetensors"
+_WRITES_IN_FLIGHT = 128
+
+Tensors = dict[str, torch.Tensor]
+
+
+def group_sizes(device: torch.device) -> tuple[int, int]:
+    """How many clips, and how many teacher texts, are computed together. A CPU is fastest while they fit its cache."""
+    return (32, 64) if device.type == "cuda" else (8, 16)
 
 
 @dataclass(frozen=True)
@@ -49,8 +60,8 @@ class FrozenCache:
         except (OSError, SafetensorError):
             return None
 
-    def write(self, key: str, tensors: dict[str, torch.Tensor]) -> int:
-        """Returns the entry's size. Readers see it whole or not at all."""
+    def write(self, key: str, tensors: Tensors) -> None:
+        """Readers see the entry whole or not at all."""
         path = self._path(key)
         path.parent.mkdir(parents=True, exist_ok=True)
         content = save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
@@ -60,7 +71,21 @@ class FrozenCache:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-        return len(content)
+
+    @contextlib.contextmanager
+    def writing_behind(self) -> Iterator[Callable[[str, Tensors], None]]:
+        """A `write` that returns at once, so that the device works meanwhile. A later call raises its error."""
+        pending: collections.deque[Future[None]] = collections.deque()
+        with ThreadPoolExecutor(1) as writer:
+
+            def write(key: str, tensors: Tensors) -> None:
+                while pending and (pending[0].done() or len(pending) >= _WRITES_IN_FLIGHT):
+                    pending.popleft().result()
+                pending.append(writer.submit(self.write, key, tensors))
+
+            yield write
+            for future in pending:
+                future.result()
 
     def make_room(self, wanted: set[str], new_bytes: float, limit: float) -> float:
         """Delete the longest unused entries, other than `wanted`, until `new_bytes` fit. Returns the room left."""

@@ -16,7 +16,9 @@ _STEPS_BETWEEN_SCALE_RAISES = 500
 _MAX_NON_FINITE_STREAK = 20
 
 
-def finish_gradients(weights: list[torch.nn.Parameter], loss: float, max_norm: float, progress: Progress) -> float | None:
+def finish_gradients(
+    weights: list[torch.nn.Parameter], loss: float, max_norm: float, progress: Progress
+) -> float | None:
     """Returns the norm before clipping. If that or the loss is not finite, drops the gradient and returns None.
 
     The norm is that of the global batch, so all ranks decide alike.

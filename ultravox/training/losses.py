@@ -15,7 +15,11 @@ ChunkLoss = Callable[[torch.Tensor, slice], torch.Tensor]
 
 
 def cross_entropy(targets: torch.Tensor) -> ChunkLoss:
-    return lambda logits, part: F.cross_entropy(logits.float(), targets[part], reduction="none")
+    def loss(logits: torch.Tensor, part: slice) -> torch.Tensor:
+        flat = F.cross_entropy(logits.flatten(0, -2).float(), targets[part].flatten(), reduction="none")
+        return flat.view(logits.shape[:-1])
+
+    return loss
 
 
 def kl_per_token(student_logits: torch.Tensor, teacher_logits: torch.Tensor, temperature: float) -> torch.Tensor:
@@ -48,12 +52,14 @@ class ChunkedHead:
         parts = [slice(start, start + size) for start in range(0, len(states), size)]
 
         def chunk_loss(chunk: torch.Tensor, part: slice) -> torch.Tensor:
-            return (per_token(self.head(chunk), part)[:, None] * weights[part]).sum(0)
+            return (per_token(self.head(chunk), part)[..., None] * weights[part]).flatten(0, -2).sum(0)
 
         if not (torch.is_grad_enabled() and states.requires_grad):
             return torch.stack([chunk_loss(states[part], part) for part in parts]).sum(0)
         if self.head_trains:
-            return torch.stack([checkpoint(chunk_loss, states[part], part, use_reentrant=False) for part in parts]).sum(0)
+            return torch.stack([checkpoint(chunk_loss, states[part], part, use_reentrant=False) for part in parts]).sum(
+                0
+            )
         # With a frozen head, each chunk's gradient is taken at once, so its logits are neither kept nor recomputed.
         losses, gradients = [], []
         for part in parts:
@@ -62,4 +68,4 @@ class ChunkedHead:
             gradients.append(torch.autograd.grad(loss.sum(), chunk)[0])
             losses.append(loss.detach())
         carrier = (states.float() * torch.cat(gradients)).sum()
-        return torch.stack(losses).sum(0) + (carrier - carrier.detach()) / weights.shape[1]
+        return torch.stack(losses).sum(0) + (carrier - carrier.detach()) / weights.shape[-1]

@@ -104,7 +104,9 @@ def set_up_model(settings: TrainSettings, dtype: torch.dtype) -> ModelSetup:
 
 def set_up_processor(settings: TrainSettings, setup: ModelSetup) -> tuple[UltravoxProcessor, ChatTokenizer]:
     config = setup.config
-    parts = UltravoxProcessor.from_pretrained(setup.load_dir) if setup.load_dir else UltravoxProcessor.from_config(config)
+    parts = (
+        UltravoxProcessor.from_pretrained(setup.load_dir) if setup.load_dir else UltravoxProcessor.from_config(config)
+    )
     if settings.chat_template:
         parts.tokenizer.chat_template = settings.chat_template
     processor = UltravoxProcessor(parts.audio_processor, parts.tokenizer, config)

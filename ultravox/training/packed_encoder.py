@@ -12,7 +12,9 @@ from ultravox.training.packed_attention import ChunkLayout
 _LENGTH_STEP = 1024
 
 
-def encode_packed_whisper(encoder: Any, chunks: list[torch.Tensor], latency_block_size: int | None) -> list[torch.Tensor]:
+def encode_packed_whisper(
+    encoder: Any, chunks: list[torch.Tensor], latency_block_size: int | None
+) -> list[torch.Tensor]:
     """(mel bins, time) per chunk -> (frames, width) per chunk."""
     lengths = np.array([chunk.shape[1] for chunk in chunks])
     counts, device = (lengths + 1) // 2, chunks[0].device

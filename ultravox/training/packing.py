@@ -37,7 +37,9 @@ class TokenLayout:
     segments: list[Segment] | None
 
 
-def _layout(ids: np.ndarray, positions: np.ndarray, predict_at: list[np.ndarray], segments: list[Segment] | None) -> TokenLayout:
+def _layout(
+    ids: np.ndarray, positions: np.ndarray, predict_at: list[np.ndarray], segments: list[Segment] | None
+) -> TokenLayout:
     arrays = (ids.clip(min=0), positions, np.flatnonzero(ids == AUDIO_ID), np.concatenate(predict_at))
     ids_tensor, positions_tensor, audio_at, predicted = (torch.from_numpy(array) for array in arrays)
     return TokenLayout(ids_tensor, positions_tensor, audio_at, predicted, segments)

@@ -18,14 +18,15 @@ from ultravox.data.opening import open_sets
 from ultravox.data.settings import DatasetArgs, SetChoice
 from ultravox.data.skip_log import too_many_skipped
 from ultravox.model.input_errors import InputError
+from ultravox.runtime.hardware import choose_dtype
+from ultravox.runtime.ranks import Ranks
 from ultravox.training.batches import Collator
 from ultravox.training.examples import ExampleMaker
-from ultravox.runtime.hardware import choose_dtype
 from ultravox.training.llm_families import packed_family
 from ultravox.training.model_setup import ModelSetup, set_up_model, set_up_processor
-from ultravox.runtime.ranks import Ranks
 from ultravox.training.run_folder import result_identity
 from ultravox.training.settings import TrainSettings
+from ultravox.training.xla_backend import check_for_xla
 
 _QUICK_CHECK_ROWS = 200
 _MAX_WORKERS = 4
@@ -97,9 +98,11 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
     dtype = choose_dtype(settings.data_type, ranks.device.type)
     settings.data_type = str(dtype).removeprefix("torch.")
     setup = set_up_model(settings, dtype)
+    if settings.backend == "xla":
+        check_for_xla(settings, setup.config)
     processor, tokenizer = set_up_processor(settings, setup)
     collator = Collator(
-        packed=packed_family(setup.config.text_config) is not None,
+        packed=packed_family(setup.config.text_config) is not None and settings.backend != "xla",
         passes=settings.grad_accum_steps,
         max_tokens=settings.max_batch_tokens,
         multiple_of=_CPU_16_BIT_LENGTH_STEP if ranks.device.type == "cpu" and dtype != torch.float32 else 1,

@@ -5,27 +5,31 @@ import dataclasses
 import logging
 import signal
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from ultravox.data.skip_log import SkipLog
+from ultravox.model.input_errors import InputError
+from ultravox.runtime.hardware import choose_device, reuse_freed_memory
+from ultravox.runtime.ranks import Ranks, join_ranks
 from ultravox.training import run_folder, saving
 from ultravox.training.assembly import assemble
 from ultravox.training.cache_filling import CacheFiller
 from ultravox.training.cache_policy import plan_cache
-from ultravox.training.gradients import FLOAT16_LOSS_SCALE
-from ultravox.runtime.hardware import choose_device, reuse_freed_memory
+from ultravox.training.compiling import compile_layers, wants_compiling
+from ultravox.training.model_sizes import count
+from ultravox.training.planning import explained_memory_errors
 from ultravox.training.preparation import Preparation, prepare
-from ultravox.training.progress import Progress
-from ultravox.runtime.ranks import Ranks, join_ranks
-from ultravox.training.reporting import Reporter, check_reporters
+from ultravox.training.reporting import check_reporters
 from ultravox.training.scoring import score_final_model
-from ultravox.training.session import Session, StopRequest
+from ultravox.training.session import Session, StopRequest, start_session
 from ultravox.training.settings import TrainSettings
 from ultravox.training.sharding import build_mesh, release_gathered
 from ultravox.training.step import StepRunner
 from ultravox.training.trainer import UltravoxTrainer, check_schedule
-from ultravox.training.validation import Validator
+from ultravox.training.training_root import TrainingRoot
+from ultravox.training.xla_backend import XlaStepRunner, join_xla, shard_on_xla
+from ultravox.training.xla_root import XlaRoot
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +41,9 @@ def train(settings: TrainSettings) -> int:
     check_schedule(settings)
     check_reporters(settings)
     reuse_freed_memory()
-    ranks = join_ranks(choose_device(settings.device))
+    ranks = join_xla() if settings.backend == "xla" else join_ranks(choose_device(settings.device))
+    if settings.num_processes not in (None, ranks.size):
+        raise InputError(f"num_processes is {settings.num_processes}, but the launcher started {ranks.size}.")
     folder = Path(str(settings.output_dir)).expanduser().absolute()
     with contextlib.ExitStack() as stack:
         stop = StopRequest()
@@ -52,70 +58,56 @@ def train(settings: TrainSettings) -> int:
             return run_folder.find_start(folder, prepared.identity, fallback)
 
         checkpoint = ranks.on_first(claim_folder)
-        session = _start_session(settings, prepared, ranks, folder, checkpoint, stop)
+        stack.enter_context(explained_memory_errors(settings, ranks))
+        root, runner, loaded = _load(settings, prepared, ranks)
+        session = start_session(settings, prepared, root, runner, folder, checkpoint, stop)
         if session.reporter:
             stack.callback(session.reporter.close)
+        if checkpoint:
+            log.info("Resuming from %s.", checkpoint)
+            saving.restore_weights(session, checkpoint)
+        _fill_cache(session, loaded)
+        if wants_compiling(settings.torch_compile, ranks.device, session.steps):
+            compile_layers(root)
         return _carry_out(session, prepared, checkpoint)
 
 
-def _start_session(
-    settings: TrainSettings, prepared: Preparation, ranks: Ranks, folder: Path, checkpoint: Path | None, stop: StopRequest
-) -> Session:
-    sharded = settings.backend == "fsdp" and ranks.size > 1
-    if settings.backend in ("fsdp", "ddp") and ranks.size == 1:
+def _load(
+    settings: TrainSettings, prepared: Preparation, ranks: Ranks
+) -> tuple[TrainingRoot, StepRunner, dict[str, Any]]:
+    collator, eot_weight = prepared.maker.collator, settings.loss_config.eot_loss_weight
+    if settings.backend == "xla":
+        root, loaded = assemble(settings, prepared.setup, torch.device("cpu"), root_class=XlaRoot)
+        shard_on_xla(root, ranks.device, settings.batch_size)
+        return root, XlaStepRunner(ranks, collator, eot_loss_weight=eot_weight), loaded
+    if settings.backend != "auto" and ranks.size == 1:
         log.info("There is only one process, so backend %s has nothing to share.", settings.backend)
+    sharded = settings.backend == "fsdp" and ranks.size > 1
     mesh = build_mesh(ranks, settings.fsdp_shard_size) if sharded else None
     root, loaded = assemble(settings, prepared.setup, ranks.device, mesh)
-    scale = FLOAT16_LOSS_SCALE if root.model.dtype == torch.float16 else 1.0
-    progress = Progress.load(checkpoint) if checkpoint else Progress(prepared.identity, loss_scale=scale)
-    skips = SkipLog(folder, ranks.is_first, settings.max_skipped_share)
-    if checkpoint:
-        skips.keep_earlier()
-    ranks.wait()
-    skips.start()
-    maker = prepared.maker
-    runner = StepRunner(ranks, maker.collator, sharded, settings.loss_config.eot_loss_weight)
-    validator = None
-    if prepared.val_sets and settings.val_steps:
-        collator = dataclasses.replace(maker.collator, passes=1)
-        plain = dataclasses.replace(maker, collator=collator, augmentations=[], max_dropped_frames=0)
-        batch_size = settings.val_batch_size or settings.batch_size
-        validator = Validator(prepared.val_sets, plain, runner, batch_size, prepared.workers)
-    reporter = None
-    if ranks.is_first:
-        run_folder.mark_started(folder, prepared.identity, settings)
-        reporter = Reporter(settings, folder, progress.step)
-    session = Session(
-        settings=settings,
-        folder=folder,
-        root=root,
-        runner=runner,
-        maker=maker,
-        mix=prepared.mix,
-        steps=prepared.steps,
-        workers=prepared.workers,
-        validator=validator,
-        progress=progress,
-        skips=skips,
-        reporter=reporter,
-        stop=stop,
-    )
-    trained = sum(weight.numel() for weight in root.parameters() if weight.requires_grad)
-    place = f"{ranks.size} {ranks.device.type} process(es)"
-    log.info("Training %s weights for %d steps on %s, with %s backbones.", f"{trained:,}", session.steps, place, settings.data_type)
-    if checkpoint:
-        log.info("Resuming from %s.", checkpoint)
-        saving.restore_weights(session, checkpoint)
-    if prepared.mix and progress.step < prepared.steps:
-        if plan := plan_cache(settings, root, maker, prepared.mix, prepared.steps, loaded):
-            CacheFiller(plan, root.eval(), maker, ranks, prepared.workers).fill(lambda: stop.received)
-            release_gathered(root)
-            session.maker = dataclasses.replace(maker, cache=plan.cache)
-    return session
+    return root, StepRunner(ranks, collator, sharded, eot_weight), loaded
+
+
+def _fill_cache(session: Session, loaded: dict[str, Any]) -> None:
+    root, maker, mix = session.root, session.maker, session.mix
+    if mix is None or session.progress.step >= session.steps:
+        return
+    # One rank decides for all, as their disks may differ.
+    if plan := session.ranks.on_first(lambda: plan_cache(session.settings, root, maker, mix, session.steps, loaded)):
+        sets = [mix.sets[index] for index in plan.set_indices]
+        CacheFiller(
+            plan, sets, root.eval(), maker, session.ranks, session.workers, lambda: session.stop.received
+        ).fill()
+        release_gathered(root)
+        session.maker = dataclasses.replace(maker, cache=plan.cache)
 
 
 def _carry_out(session: Session, prepared: Preparation, checkpoint: Path | None) -> int:
-    progress, trainer = session.progress, UltravoxTrainer(session)
+    progress, ranks, trainer = session.progress, session.ranks, UltravoxTrainer(session)
+    trained = f"{count(session.root, trained=True):,} weights for {session.steps} steps"
+    log.info(
+        "Training %s on %d %s process(es), in %s.", trained, ranks.size, ranks.device.type, session.settings.data_type
+    )
     if progress.step < session.steps and not any(session.ranks.gather(session.stop.received)):
         trainer.run(checkpoint)
     elif session.steps == 0:

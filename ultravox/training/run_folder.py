@@ -11,10 +11,10 @@ from typing import Any
 
 import yaml
 
-from ultravox.cli.layered_settings import read_yaml
+from ultravox.cli.yaml_files import read_yaml
 from ultravox.model.input_errors import InputError
-from ultravox.training import checkpoints
 from ultravox.runtime.durable_files import PARTIAL_SUFFIX, remove, write_atomically
+from ultravox.training import checkpoints
 from ultravox.training.progress import Progress
 from ultravox.training.settings import TrainSettings
 
@@ -49,7 +49,9 @@ def exclusive_use(folder: Path) -> Iterator[None]:
                 break
             except (BlockingIOError, PermissionError) as error:
                 if time.monotonic() > deadline:
-                    raise InputError(f"Another run is using {folder}. Stop it, or choose another output_dir.") from error
+                    raise InputError(
+                        f"Another run is using {folder}. Stop it, or choose another output_dir."
+                    ) from error
                 time.sleep(0.1)
         yield
 

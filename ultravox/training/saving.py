@@ -49,9 +49,17 @@ def _options(session: Session, checkpoint: Path) -> dict[str, Any]:
     return {"checkpoint_id": checkpoint / _OPTIMIZER_FOLDER, "process_group": ranks.group, "no_dist": ranks.size == 1}
 
 
+def _readable(state: Any) -> dict[str, dict[str, Any]]:
+    """An XLA tensor has no storage that a checkpoint could read or fill."""
+    return {
+        name: {key: value.cpu() if getattr(value, "is_xla", False) else value for key, value in values.items()}
+        for name, values in state.items()
+    }
+
+
 def write_optimizer(session: Session, optimizer: Any, checkpoint: Path) -> None:
     """Each rank writes its own shards, and any number of ranks can read them back."""
-    state = get_optimizer_state_dict(session.root, optimizer)["state"]
+    state = _readable(get_optimizer_state_dict(session.root, optimizer)["state"])
     distributed_checkpoint.save({"state": state}, **_options(session, checkpoint))
 
 
@@ -59,5 +67,6 @@ def restore_optimizer(session: Session, optimizer: Any, checkpoint: Path) -> Non
     """Only its per-weight state: the settings give the rest, and the step gives the learning rate."""
     release_gathered(session.root)
     whole_state = get_optimizer_state_dict(session.root, optimizer)
+    whole_state["state"] = _readable(whole_state["state"])
     distributed_checkpoint.load({"state": whole_state["state"]}, **_options(session, checkpoint))
     set_optimizer_state_dict(session.root, optimizer, whole_state)

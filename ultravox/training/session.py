@@ -1,5 +1,6 @@
 """The work of a run between the Trainer's calls: steps, figures, validation and saving."""
 
+import dataclasses
 import logging
 import time
 from collections.abc import Generator
@@ -7,17 +8,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ultravox.data.mix import Mix
 from ultravox.data.prefetch import prefetch
 from ultravox.data.skip_log import SkipLog
+from ultravox.runtime.hardware import peak_memory_mb
+from ultravox.runtime.ranks import Ranks
 from ultravox.training.batches import RankBatch
 from ultravox.training.examples import ExampleMaker
-from ultravox.training.gradients import finish_gradients
-from ultravox.runtime.hardware import peak_memory_mb
+from ultravox.training.gradients import FLOAT16_LOSS_SCALE, finish_gradients
+from ultravox.training.preparation import Preparation
 from ultravox.training.progress import Progress
 from ultravox.training.progress_bar import ProgressBar
-from ultravox.runtime.ranks import Ranks
 from ultravox.training.reporting import Reporter
+from ultravox.training.run_folder import mark_started
 from ultravox.training.settings import TrainSettings
 from ultravox.training.sharding import release_gathered
 from ultravox.training.step import Share, StepRunner
@@ -124,6 +129,40 @@ class Session:
         release_gathered(self.root)
         log.info("Validation loss at step %d: %.4f", progress.step, figures["val_loss"])
         self.report(figures)
-        if progress.step and self.settings.save_steps and figures["val_loss"] < (progress.best_val_loss or float("inf")):
+        if (
+            progress.step
+            and self.settings.save_steps
+            and figures["val_loss"] < (progress.best_val_loss or float("inf"))
+        ):
             progress.best_val_loss, progress.best_step = figures["val_loss"], progress.step
         return figures
+
+
+def start_session(
+    settings: TrainSettings,
+    prepared: Preparation,
+    root: TrainingRoot,
+    runner: StepRunner,
+    folder: Path,
+    checkpoint: Path | None,
+    stop: StopRequest,
+) -> Session:
+    ranks, maker = runner.ranks, prepared.maker
+    scale = FLOAT16_LOSS_SCALE if root.model.dtype == torch.float16 else 1.0
+    progress = Progress.load(checkpoint) if checkpoint else Progress(prepared.identity, loss_scale=scale)
+    skips = SkipLog(folder, ranks.is_first, settings.max_skipped_share)
+    if checkpoint:
+        skips.keep_earlier()
+    ranks.wait()  # every rank has read the list before the first rewrites it
+    skips.start()
+    validator = reporter = None
+    if prepared.val_sets and settings.val_steps:
+        collator = dataclasses.replace(maker.collator, passes=1)
+        plain = dataclasses.replace(maker, collator=collator, augmentations=[], max_dropped_frames=0)
+        batch_size = settings.val_batch_size or settings.batch_size
+        validator = Validator(prepared.val_sets, plain, runner, batch_size, prepared.workers)
+    if ranks.is_first:
+        mark_started(folder, prepared.identity, settings)
+        reporter = Reporter(settings, folder, progress.step)
+    plan = (prepared.mix, prepared.steps, prepared.workers)
+    return Session(settings, folder, root, runner, maker, *plan, validator, progress, skips, reporter, stop)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ultravox.training.batches import Collator, RankBatch
 from ultravox.runtime.ranks import Ranks
+from ultravox.training.batches import Collator, RankBatch
 from ultravox.training.training_root import PassPlan
 
 
@@ -51,7 +51,9 @@ class StepRunner:
         weights = scale / max(tokens, 1), scale * self.eot_loss_weight / max(replies, 1)
         return self.run_weighted(root, batch, shares, weights).sum() / scale
 
-    def run_weighted(self, root: Any, batch: RankBatch, shares: list[Share], weights: tuple[float, float]) -> torch.Tensor:
+    def run_weighted(
+        self, root: Any, batch: RankBatch, shares: list[Share], weights: tuple[float, float]
+    ) -> torch.Tensor:
         """The weighted sums over this rank's tokens, and over its distilled ends of turn."""
         total = torch.zeros(2, device=self.ranks.device)
         count = max(len(share.needs) for share in shares) if self.sharded else max(len(batch.passes), 1)
@@ -66,4 +68,8 @@ class StepRunner:
                 if loss.requires_grad:
                     loss.sum().backward()
             total += loss.detach()
+            self.finish_pass()
         return total
+
+    def finish_pass(self) -> None:
+        """For a backend that runs nothing until it is told to."""

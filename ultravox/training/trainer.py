@@ -17,9 +17,9 @@ import transformers
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ultravox.model.input_errors import InputError, first_line
+from ultravox.runtime.durable_files import PARTIAL_SUFFIX, explained_write_errors
 from ultravox.training import checkpoints, saving
 from ultravox.training.batches import RankBatch
-from ultravox.runtime.durable_files import PARTIAL_SUFFIX, explained_write_errors
 from ultravox.training.progress_bar import ProgressBar
 from ultravox.training.run_folder import write_settings
 from ultravox.training.session import Session

@@ -39,14 +39,18 @@ def _trains(module: nn.Module) -> bool:
 class TrainingRoot(nn.Module):
     """`teacher` is a second copy of the LLM, needed only when the LLM's own weights train."""
 
-    def __init__(self, model: UltravoxModel, teacher: Any = None, temperature: float = 2.0, packed: bool = True) -> None:
+    def __init__(
+        self, model: UltravoxModel, teacher: Any = None, temperature: float = 2.0, packed: bool = True
+    ) -> None:
         super().__init__()
         self.model, self.teacher, self.temperature = model, teacher, temperature
         self.family = packed_family(model.language_model.config) if packed else None
         self.packs_audio = packed and model.config.audio_config.model_type == WHISPER
         self.encoder_trains = _trains(model.audio_tower)
         self._head_trains = _trains(model.language_model.get_output_embeddings())
-        self._adapters: list[Any] = [part for part in model.language_model.modules() if hasattr(part, "_disable_adapters")]
+        self._adapters: list[Any] = [
+            part for part in model.language_model.modules() if hasattr(part, "_disable_adapters")
+        ]
         decoders = [self._decoder(llm) for llm in (model.language_model, teacher) if llm is not None and self.family]
         packed_parts = [*decoders, *([model.audio_tower] if self.packs_audio else [])]
         self._stock_attention = [(part, part.config._attn_implementation) for part in packed_parts]
@@ -101,7 +105,9 @@ class TrainingRoot(nn.Module):
         tether = sum(tensor[0, 0] for tensor in (heard, *encoded[:1])) * 0
         return heard if chunks else heard[:0], torch.as_tensor(tether)
 
-    def _read(self, llm: Any, layout: TokenLayout, audio: tuple[torch.Tensor, torch.Tensor] | None = None) -> torch.Tensor:
+    def _read(
+        self, llm: Any, layout: TokenLayout, audio: tuple[torch.Tensor, torch.Tensor] | None = None
+    ) -> torch.Tensor:
         """What `_head` takes at each predicting token: final hidden states, or logits on the plain path."""
         ids, predict_at = self._place(layout.ids), self._place(layout.predict_at)
         with self.model.precision_for(llm):
@@ -134,6 +140,13 @@ class TrainingRoot(nn.Module):
         with self._as_teacher() as teacher:
             return self._read(teacher, layout or Collator(self.family is not None).filler().student)
 
+    @staticmethod
+    def _token_weights(batch: MicroBatch, plan: PassPlan) -> torch.Tensor:
+        """(tokens, 2): each predicted token's weight in the two parts of the loss."""
+        ends = plan.end_weight * batch.ends_reply
+        ends[: batch.cross_entropy_tokens] = 0
+        return torch.stack([torch.full_like(ends, plan.token_weight), ends], 1)
+
     def forward(self, batch: MicroBatch, plan: PassPlan) -> torch.Tensor:
         """The loss in two parts, to be added: over all tokens, and over distilled ends of turn."""
         taught = [self._place(states) for states in batch.cached_teacher]
@@ -144,10 +157,7 @@ class TrainingRoot(nn.Module):
         llm = self.model.language_model
         states = self._read(llm, batch.student, self._hear(batch.chunks, plan.run_encoder))
         head = ChunkedHead(self._head(llm), self._head_trains, int(self.model.config.vocab_size or 1))
-        split, losses = batch.cross_entropy_tokens, []
-        weights = torch.stack([torch.full((len(states),), plan.token_weight), plan.end_weight * batch.ends_reply], 1)
-        weights[:split, 1] = 0
-        weights = self._place(weights)
+        weights, split, losses = self._place(self._token_weights(batch, plan)), batch.cross_entropy_tokens, []
         if split:
             losses.append(head.loss(states[:split], weights[:split], cross_entropy(self._place(batch.targets))))
         if taught:

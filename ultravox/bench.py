@@ -1,0 +1,34 @@
+"""Time a matrix of scenarios against the plain baseline, each in a process of its own."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ultravox.benchmark.matrix import read_scenarios, run_scenario
+from ultravox.benchmark.tables import markdown_table, write_results
+from ultravox.cli.terminal import run_command
+from ultravox.model.input_errors import InputError
+
+
+def main(argv: Sequence[str]) -> None:
+    # Plain argparse, so that this runs on a GPU image that has only torch and transformers.
+    parser = argparse.ArgumentParser("ultravox bench", description=__doc__, allow_abbrev=False)
+    parser.add_argument(
+        "--scenarios", required=True, metavar="FILE", help="A YAML file, such as configs/bench/cpu.yaml."
+    )
+    parser.add_argument("--output_dir", "--output-dir", default="runs/bench", help="Where the CSV, table and plot go.")
+    arguments = parser.parse_args(argv)
+    scenarios, folder, rows = read_scenarios(arguments.scenarios), Path(arguments.output_dir), []
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot use output_dir {folder}: {error.strerror}.") from error
+    for name, keys in scenarios.items():
+        rows.append(run_scenario(name, keys))
+        write_results(rows, folder)  # after each, so that an interrupted benchmark keeps its rows
+    print(markdown_table(rows))
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(main))

@@ -1,0 +1,71 @@
+"""A scenario on real backbones and data, given by the keys of `train`."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ultravox.benchmark.baseline import BaselineRoot, time_baseline
+from ultravox.benchmark.timeline import Timeline, figures, operations_per_row
+from ultravox.cli.typed_values import convert
+from ultravox.cli.yaml_files import merge, read_yaml
+from ultravox.model.input_errors import InputError
+from ultravox.runtime.hardware import choose_device, reuse_freed_memory
+from ultravox.runtime.ranks import Ranks, join_ranks
+from ultravox.training.assembly import assemble
+from ultravox.training.model_sizes import empty_model
+from ultravox.training.preparation import Preparation, prepare
+from ultravox.training.reporting import METRICS_FILE
+from ultravox.training.run import train
+from ultravox.training.settings import TrainSettings
+from ultravox.training.sharding import build_mesh
+from ultravox.training.trainable import mark_trainable
+
+
+def _time_fast(settings: TrainSettings, ranks: Ranks) -> tuple[Timeline, bool]:
+    """A real run from an empty cache, and whether it used the cache."""
+    with tempfile.TemporaryDirectory() as own_scratch:
+        scratch = Path(ranks.from_first(own_scratch))
+        settings.output_dir, settings.cache_dir = str(scratch / "run"), str(scratch / "cache")
+        settings.logging_steps, settings.save_steps = 1, 0
+        train(settings)
+        lines = [json.loads(line) for line in (scratch / "run" / METRICS_FILE).read_text().splitlines()]
+        cached = any(scratch.glob("cache/frozen/*/*"))
+        ranks.wait()
+    return Timeline([line for line in lines if "loss" in line]), cached
+
+
+def _time_plain(settings: TrainSettings, prepared: Preparation, ranks: Ranks) -> Timeline:
+    mix = prepared.mix
+    if mix is None or settings.grad_accum_steps > 1 or len({data_set.loss_function for data_set in mix.sets}) > 1:
+        raise InputError("The baseline trains with one loss and no accumulation.")
+    reuse_freed_memory()
+    sharded = settings.backend == "fsdp" and ranks.size > 1
+    mesh = build_mesh(ranks, settings.fsdp_shard_size) if sharded else None
+    root: Any = assemble(settings, prepared.setup, ranks.device, mesh, BaselineRoot)[0].train()
+    if ranks.size > 1 and not sharded:
+        root = torch.nn.parallel.DistributedDataParallel(root)
+    batches = (
+        [prepared.maker.example(row) for row in mix.rows(step)[ranks.rank :: ranks.size]]
+        for step in range(prepared.steps)
+        if len(mix.draws(step)) >= ranks.size
+    )
+    return time_baseline(root, batches, ranks, settings.lr, settings.loss_config.eot_loss_weight)
+
+
+def run_recorded(keys: dict[str, Any], fast: bool) -> dict[str, Any]:
+    files = convert(keys.pop("config_path", None), list[str])
+    settings = convert(merge(*map(read_yaml, files), keys), TrainSettings)
+    settings.val_sets, settings.eval_sets = [], []
+    settings.check()
+    ranks = join_ranks(choose_device(settings.device))
+    prepared = prepare(settings, ranks)
+    timeline, cached = _time_fast(settings, ranks) if fast else (_time_plain(settings, prepared, ranks), False)
+    model, mix = empty_model(prepared.setup.config), prepared.mix
+    assert mix is not None
+    mark_trainable(model, settings)
+    examples = [[prepared.maker.example(row) for row in mix.rows(step)] for step in range(min(8, mix.steps_per_epoch))]
+    operations = sum(operations_per_row(model, batch, cached) for batch in examples) / len(examples)
+    return figures(timeline, mix.steps_per_epoch, operations, model.dtype, ranks)

@@ -1,0 +1,69 @@
+"""Writes a benchmark's rows as CSV, as a Markdown table and as a plot."""
+
+import csv
+import importlib.util
+import logging
+from pathlib import Path
+from typing import Any
+
+from ultravox.benchmark.matrix import Row
+
+log = logging.getLogger(__name__)
+
+# Each column of the Markdown table, with its heading and number format.
+_SHOWN = {
+    "scenario": ("Scenario", ""),
+    "status": ("Status", ""),
+    "first_epoch_samples_per_second": ("Samples/s, first epoch", ".2f"),
+    "samples_per_second": ("Samples/s, steady", ".2f"),
+    "audio_seconds_per_second": ("Audio s/s", ".1f"),
+    "peak_memory_mb": ("Peak MiB", ".0f"),
+    "peak_reserved_mb": ("Reserved MiB", ".0f"),
+    "final_loss": ("Final loss", ".4f"),
+    "matmul_share": ("Share of matmul rate", ".0%"),
+}
+_COLUMNS = [*_SHOWN, "path", "hardware", "versions", "error", "keys"]
+
+
+def _as_text_cell(value: Any) -> Any:
+    """Keep a spreadsheet from running a name or an error as a formula."""
+    return "'" + value if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+
+
+def markdown_table(rows: list[Row]) -> str:
+    def cell(row: Row, key: str) -> str:
+        text = "" if row.get(key) is None else format(row[key], _SHOWN[key][1])
+        return " ".join(text.split()).replace("|", "\\|").replace("<", "&lt;")
+
+    lines = [[heading for heading, _ in _SHOWN.values()], ["---"] * len(_SHOWN)]
+    lines += [[cell(row, key) for key in _SHOWN] for row in rows]
+    setups = dict.fromkeys(f"{row['hardware']}; {row['versions']}\n" for row in rows if "hardware" in row)
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + "\n" + "".join(setups)
+
+
+def _plot(rows: list[Row], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 1.2 + 0.4 * len(rows)), layout="constrained")
+    colours = ["tab:gray" if row["path"] == "baseline" else "tab:blue" for row in rows]
+    names = [row["scenario"].replace("$", r"\$") for row in rows]
+    for axes, key in zip(figure.subplots(1, 2, sharey=True), ("samples_per_second", "peak_memory_mb"), strict=True):
+        heading, number = _SHOWN[key]
+        bars = axes.barh(names, [row.get(key, 0) for row in rows], color=colours)
+        axes.bar_label(bars, [format(row[key], number) if key in row else row["status"] for row in rows], padding=3)
+        axes.set_title(heading)
+        axes.margins(x=0.15)
+    axes.invert_yaxis()
+    figure.savefig(path, dpi=110)
+
+
+def write_results(rows: list[Row], folder: Path) -> None:
+    with (folder / "results.csv").open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, _COLUMNS)
+        writer.writeheader()
+        writer.writerows({key: _as_text_cell(value) for key, value in row.items()} for row in rows)
+    (folder / "results.md").write_text(markdown_table(rows), encoding="utf-8")
+    if importlib.util.find_spec("matplotlib"):
+        _plot(rows, folder / "results.png")
+    else:
+        log.warning("There is no plot, as matplotlib is not installed.")

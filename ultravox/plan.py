@@ -1,0 +1,39 @@
+"""Estimate a run's memory and size from configs alone. Takes train's flags, and loads no weights."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ultravox.cli.layered_settings import read_layers
+from ultravox.cli.processes import processes_to_start
+from ultravox.cli.terminal import run_command
+from ultravox.cli.typed_values import convert
+from ultravox.cli.value_checks import at_least
+from ultravox.cli.yaml_files import merge
+from ultravox.training.demo import DEMO_SETTINGS, asks_for_demo
+from ultravox.training.settings import TrainSettings
+
+
+@dataclass
+class PlanSettings(TrainSettings):
+    """The keys of train, and the device to plan for."""
+
+    device_memory_gb: float | None = None
+    """Plan for GPUs with this much memory each, rather than for this machine."""
+
+
+def main(argv: Sequence[str]) -> None:
+    given = read_layers(PlanSettings, argv, "ultravox plan", __doc__)
+    settings = convert(merge(DEMO_SETTINGS, given) if asks_for_demo(given, argv) else given, PlanSettings)
+    settings.do_train &= bool(settings.train_sets)  # a model can be sized before its data is chosen
+    settings.check()
+    at_least(0.1, settings, "device_memory_gb")
+    processes = settings.num_processes or processes_to_start(settings.backend, None, settings.device)
+
+    from ultravox.training.planning import describe_run
+
+    print(describe_run(settings, processes, settings.device_memory_gb))
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(main))

@@ -1,0 +1,29 @@
+"""Fuses the element-wise work of each layer with torch.compile."""
+
+import logging
+
+import torch
+
+from ultravox.training.sharding import repeated_layers
+from ultravox.training.training_root import TrainingRoot
+
+log = logging.getLogger(__name__)
+
+# Compiling takes about half a minute, which a shorter run would not win back. See docs/performance.md.
+_STEPS_TO_REPAY = 1000
+
+
+def wants_compiling(setting: bool | None, device: torch.device, steps: int) -> bool:
+    return device.type == "cuda" and steps >= _STEPS_TO_REPAY if setting is None else setting
+
+
+def compile_layers(root: TrainingRoot) -> None:
+    """Norms and dense MLPs only: they take one tensor, so one graph serves every layer and every length."""
+    for llm in (root.model.language_model, root.teacher):
+        for layer in repeated_layers(llm) if llm is not None else []:
+            for name, part in layer.named_children():
+                # peft's switch for the teacher would cost a graph of its own for each setting.
+                plain = not any(hasattr(inner, "lora_A") or hasattr(inner, "experts") for inner in part.modules())
+                if plain and (name == "mlp" or "norm" in name):
+                    part.compile(dynamic=True)
+    log.info("The LLM's norms and MLPs are compiled, so the first steps are slow.")

@@ -1,0 +1,88 @@
+"""FSDPv2 on XLA: one process marks how weights and rows are split, and the compiler adds the collectives."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ultravox.model.audio_encoders import WHISPER
+from ultravox.model.input_errors import InputError, require
+from ultravox.model.ultravox_config import UltravoxConfig
+from ultravox.runtime.ranks import Ranks
+from ultravox.training.llm_families import FAMILIES, packed_family
+from ultravox.training.settings import TrainSettings
+from ultravox.training.sharding import layers_to_wrap
+from ultravox.training.step import StepRunner
+from ultravox.training.xla_root import XlaRoot
+
+log = logging.getLogger(__name__)
+
+_MIXTURES_OF_EXPERTS = ("mixtral", "qwen3_moe")
+
+
+def _xla(module: str = "") -> Any:
+    return require(f"torch_xla{module}", "backend xla", "torch==2.9.0 torch_xla==2.9.0")
+
+
+def join_xla() -> Ranks:
+    _xla(".runtime").use_spmd()
+    return Ranks(_xla().device())
+
+
+def check_for_xla(settings: TrainSettings, config: UltravoxConfig) -> None:
+    if config.audio_config.model_type != WHISPER:
+        raise InputError("backend xla needs a Whisper encoder: padding to fixed shapes changes wav2vec2's output.")
+    if packed_family(config.text_config) is None or config.text_config.model_type in _MIXTURES_OF_EXPERTS:
+        dense = ", ".join(name for name in FAMILIES if name not in _MIXTURES_OF_EXPERTS)
+        raise InputError(f"backend xla cannot lay out this '{config.text_config.model_type}' LLM. It takes: {dense}.")
+    refused = {
+        "eval_sets": settings.do_eval and settings.eval_sets,
+        "gradient_checkpointing": settings.gradient_checkpointing,
+        "torch_compile": settings.torch_compile,
+        "max_batch_tokens": settings.max_batch_tokens,
+        "fsdp_shard_size": settings.fsdp_shard_size,
+        "data_type float16": settings.data_type == "float16",
+    }
+    for key in filter(refused.get, refused):
+        raise InputError(f"backend xla does not support {key}. Remove it; see docs/scaling.md.")
+
+
+def shard_on_xla(root: Any, device: torch.device, batch_size: int) -> None:
+    """Done with SPMD's own marks, as the FSDPv2 wrapper class would put itself into every weight's name."""
+    assert isinstance(root, XlaRoot)
+    spmd, devices = _xla(".distributed.spmd"), _xla(".runtime").global_runtime_device_count()
+    mesh = spmd.Mesh(np.arange(devices), (devices,), ("fsdp",))
+
+    def split(tensor: torch.Tensor) -> torch.Tensor:
+        spmd.mark_sharding(tensor, mesh, ("fsdp", *[None] * (tensor.ndim - 1)))
+        return tensor
+
+    def split_output(_layer: Any, _inputs: Any, output: torch.Tensor) -> None:
+        split(output)
+
+    moved: dict[int, tuple[torch.Tensor, torch.nn.Parameter]] = {}
+    for module in root.modules():
+        # Not `root.to`, which would untie tied weights.
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if id(weight) not in moved:
+                moved[id(weight)] = weight, torch.nn.Parameter(weight.detach().to(device), weight.requires_grad)
+                split(moved[id(weight)][1])
+            setattr(module, name, moved[id(weight)][1])
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, buffer.to(device))
+    layers = layers_to_wrap(root)
+    for layer in layers:
+        layer.register_forward_hook(split_output)
+        # Keeps the compiler from holding every gathered layer until the backward pass ends.
+        spmd.xla_sharding.apply_backward_optimization_barrier(layer)
+    root.place_rows, root.rows = lambda tensor: split(tensor.to(device)), -(-batch_size // devices) * devices
+    classes = ", ".join(sorted({type(layer).__name__ for layer in layers}))
+    log.info("FSDPv2 over %d XLA devices, by %s.", devices, classes)
+
+
+@dataclass(frozen=True)
+class XlaStepRunner(StepRunner):
+    def finish_pass(self) -> None:
+        _xla().sync()
