@@ -8,20 +8,16 @@ import itertools
 import json
 import random
 from pathlib import Path
+from typing import Any
 
 import av
 import librosa
 import numpy as np
-from huggingface_hub import hf_hub_download
-from piper import PiperVoice, SynthesisConfig
+
+from ultravox.preparing.speak import DEFAULT_VOICES, load_voice, speak
 
 RATE = 16_000
 GAP_SECONDS = 0.1
-VOICES = {
-    "ljspeech": "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
-    "john": "en/en_US/john/medium/en_US-john-medium.onnx",
-    "cori": "en/en_GB/cori/high/en_GB-cori-high.onnx",
-}
 ROOMS = ["kitchen", "bedroom", "office", "garage", "basement", "garden"]
 NUMBERS = ["two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
 GRAMMAR = [
@@ -42,15 +38,8 @@ def split_sentences() -> dict[str, list[str]]:
     return {**splits, "train": sentences}
 
 
-def load_voice(model_file: str) -> PiperVoice:
-    model, config = (hf_hub_download("rhasspy/piper-voices", model_file + suffix) for suffix in ("", ".json"))
-    return PiperVoice.load(model, config)
-
-
-def speak(voice: PiperVoice, sentence: str, slowness: float) -> np.ndarray:
-    chunks = voice.synthesize(sentence.capitalize() + ".", SynthesisConfig(length_scale=slowness, volume=0.7))
-    samples = np.concatenate([chunk.audio_float_array for chunk in chunks])
-    samples = librosa.resample(samples, orig_sr=voice.config.sample_rate, target_sr=RATE)
+def say(voice: Any, sentence: str, slowness: float) -> np.ndarray:
+    samples = speak(voice, sentence.capitalize() + ".", length_scale=slowness)
     return librosa.effects.trim(samples, top_db=45, frame_length=512, hop_length=160)[0]
 
 
@@ -68,7 +57,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "ultravox/data/demo_corpus")
     folder = parser.parse_args().output
     folder.mkdir(parents=True, exist_ok=True)
-    voices = {name: load_voice(file) for name, file in VOICES.items()}
+    voices = {name.split("-")[1]: load_voice(name) for name in DEFAULT_VOICES}
     rng = random.Random(1)
     splits = split_sentences()
     for split, sentences in splits.items():
@@ -77,14 +66,14 @@ def main() -> None:
             # One file per voice, as a thousand tiny files would take twice the space on disk.
             file, clips, start = f"{split}-{name}.opus", [], 0
             for sentence in sentences if split == "train" else sentences[index :: len(voices)]:
-                clip = speak(voice, sentence, rng.uniform(0.85, 1.05))
+                clip = say(voice, sentence, rng.uniform(0.85, 1.05))
                 clips += [clip, np.zeros(round(GAP_SECONDS * RATE), np.float32)]
                 span = {"start": start / RATE, "end": (start + len(clip)) / RATE}
                 rows.append({"audio": file, **span, "text": sentence, "speaker": name})
                 start += len(clip) + len(clips[-1])
             write_opus(folder / file, np.concatenate(clips))
         (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    write_opus(folder / "example.opus", speak(voices["john"], splits["test"][0], 1.0))
+    write_opus(folder / "example.opus", say(voices["john"], splits["test"][0], 1.0))
 
 
 if __name__ == "__main__":

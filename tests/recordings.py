@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import av
 import numpy as np
 import soundfile
 
@@ -63,3 +64,14 @@ def varied_manifest(folder):
     ]
     rows[4] |= {"prompt": "Write this: <|audio|> now", "response": "right right right"}
     return write_rows(folder / "rows.jsonl", rows)
+
+
+def write_encoded(path, channels, rate):
+    """(channels, samples) in the usual codec of the path's suffix."""
+    codecs = {".wav": "pcm_s16le", ".flac": "flac", ".mp3": "libmp3lame", ".m4a": "aac"}
+    layout = "mono" if len(channels) == 1 else "stereo"
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codecs.get(path.suffix, "libopus"), rate=rate, layout=layout)
+        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(channels), format="fltp", layout=layout)
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux([*stream.encode(frame), *stream.encode(None)])

@@ -23,7 +23,7 @@ class _Parser(simple_parsing.ArgumentParser):
 def _flag_value(text: str) -> Any:
     """A flag's text stays text, unless it is written as a YAML mapping or list."""
     try:
-        return yaml.safe_load(text) if text.lstrip().startswith(("{", "[")) else text
+        return yaml.safe_load(text) if text.lstrip().startswith(("{", "[")) or text == "null" else text
     except yaml.YAMLError as error:
         raise InputError(f"{text} is not valid YAML: {' '.join(str(error).split())}") from error
 
@@ -69,7 +69,7 @@ def read_layers(settings_class: Any, argv: Sequence[str], program: str, descript
             flag, equals, value = word.partition("=")
             name = normal_key(flag[2:])
             if name not in (*known, "config_path", "help"):
-                convert(_nested(name, None), settings_class)  # names the nearest key
+                convert(_nested(name, word), settings_class)  # names the nearest key
                 raise InputError(f"Unknown flag '--{name}'. {suggestion(name, known)}")
             given.append(name)
             word = f"--{name}{equals}{value}"

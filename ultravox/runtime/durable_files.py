@@ -3,10 +3,8 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-
-from torch.distributed.checkpoint import CheckpointException
 
 from ultravox.model.input_errors import InputError
 
@@ -21,10 +19,11 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str | Iterable[str]) -> None:
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     with explained_write_errors(partial):
-        partial.write_text(text, encoding="utf-8")
+        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines([text] if isinstance(text, str) else text)
         flush_to_disk(partial)
         partial.replace(path)
 
@@ -41,16 +40,16 @@ def explained_write_errors(partial: Path, discard: bool = True) -> Iterator[None
     """Turn a failed write into one message, and give back the space that it took."""
     try:
         yield
-    except (Exception, CheckpointException) as error:
+    except BaseException as error:  # torch's CheckpointException is not an Exception
         # The tokenizer's and torch's writers raise their own types, with the system's reason only in the text.
         reasons = ("No space left on device", "Disk quota exceeded", "File too large", "file write failed")
         reason = next((reason for reason in reasons if reason in str(error)), getattr(error, "strerror", None))
-        if reason is None:
+        if reason is None or isinstance(error, InputError):
             raise
         free_gb = shutil.disk_usage(next(folder for folder in partial.parents if folder.exists())).free / 1e9
         if discard:
             remove(partial)
         raise InputError(
             f"Cannot write {str(partial).removesuffix(PARTIAL_SUFFIX)}: {reason} ({free_gb:.2f} GB free). "
-            "Earlier checkpoints are whole. Make room, then continue with --resume."
+            "What was saved before is whole. Make room, then run the command again (train with --resume)."
         ) from error

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import torch
 
+from ultravox.cli.value_checks import one_of
 from ultravox.model.input_errors import InputError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_device(wanted: str) -> str:
+    wanted = one_of("device", wanted, ("auto", "cpu", "cuda", "mps"))
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if wanted == "auto":
         return "cuda" if available["cuda"] else "cpu"
@@ -40,7 +42,7 @@ def has_native_bfloat16(device_type: str) -> bool:
 
 
 def choose_dtype(wanted: str, device_type: str) -> torch.dtype:
-    if wanted == "auto":
+    if (wanted := one_of("data_type", wanted, ("auto", "bfloat16", "float16", "float32"))) == "auto":
         return torch.bfloat16 if has_native_bfloat16(device_type) else torch.float32
     return getattr(torch, wanted)
 

@@ -34,10 +34,10 @@ class ExampleMaker:
         conversation = read_conversation(row.record, row.entry)
         chat = self.tokenizer(conversation)
         teacher = chat.with_transcripts() if row.loss_function == DISTILLATION else None
-        self._check_length(teacher or chat.sequence)
+        self.check_length(teacher or chat.sequence)
         return conversation, chat, teacher
 
-    def _check_length(self, sequence: TokenSequence) -> None:
+    def check_length(self, sequence: TokenSequence) -> None:
         limit = getattr(self.processor.config.text_config.get_text_config(), "max_position_embeddings", None)
         if limit and len(sequence.ids) > limit:
             raise InputError(f"The row is too long: it has {len(sequence.ids)} tokens, and the LLM takes {limit}.")
@@ -73,7 +73,7 @@ class ExampleMaker:
             all_chunks += chunks
             total_seconds += seconds
         student = chat.with_audio(token_counts)
-        self._check_length(student)
+        self.check_length(student)
         stored = None
         if teacher is not None and self.cache and self.cache.teacher_identity:
             stored = self.cache.read(self.cache.teacher_key(teacher))

@@ -42,7 +42,7 @@ class LoraSettings:
 class LossSettings:
     """What the model is trained to do."""
 
-    NOT_YET_SUPPORTED: ClassVar = ("teacher_model",)
+    NOT_YET_SUPPORTED: ClassVar = {"teacher_model": [None]}
 
     loss_function: str = CROSS_ENTROPY
     """CrossEntropy (ce) learns the replies. KL_Divergence (kl) learns to answer audio as the LLM answers its text."""
@@ -56,7 +56,7 @@ class LossSettings:
 class TrainSettings:
     """Training keys. Each is a flag, and a key of a --config_path file."""
 
-    NOT_YET_SUPPORTED: ClassVar = ("alignment_config", "quantization_config")
+    NOT_YET_SUPPORTED: ClassVar = {"alignment_config": [None, {"steps": 0}], "quantization_config": [None]}
 
     model_type: str = "ultravox"
     """The architecture; only ultravox."""

@@ -1,0 +1,80 @@
+import csv
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from tests import runs, tiny_models
+from ultravox import bench
+from ultravox.benchmark.matrix import read_scenarios
+
+
+def test_both_paths_reach_the_same_loss_and_a_failure_is_a_row(rows, tmp_path):
+    real = {
+        "text_model": tiny_models.llm(),
+        "audio_model": tiny_models.encoder(),
+        "projector_hidden_size": 32,
+        **runs.KL,
+    }
+    real |= {
+        "train_sets": rows,
+        "num_epochs": 2,
+        "lr_scheduler": "constant",
+        "max_grad_norm": 0,
+        "data_type": "float32",
+    }
+    scenarios = [
+        {"name": "=absent", "train_sets": "absent.jsonl"},
+        {"name": "tiny", "matrix": {"path": ["baseline", "fast"]}},
+    ]
+    (tmp_path / "scenarios.yaml").write_text(
+        yaml.safe_dump({"defaults": real | {"device": "cpu"}, "scenarios": scenarios})
+    )
+    bench.main(["--scenarios", str(tmp_path / "scenarios.yaml"), "--output-dir", str(tmp_path)])
+    failed, baseline, fast = csv.DictReader((tmp_path / "results.csv").read_text().splitlines())
+    assert (failed["scenario"], failed["status"]) == ("'=absent", "failed")
+    assert "absent.jsonl does not exist" in failed["error"]
+    assert float(fast["final_loss"]) == pytest.approx(float(baseline["final_loss"]), abs=1e-4)
+    assert all(float(fast[key]) > 0 for key in ("audio_seconds_per_second", "peak_memory_mb", "matmul_share"))
+    assert "torch" in fast["versions"]
+    assert "| tiny path=fast | ok |" in (tmp_path / "results.md").read_text()
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+WITH_ONLY_TORCH_AND_TRANSFORMERS = """
+import json, sys
+sys.modules.update(dict.fromkeys(["av", "datasets", "jiwer", "librosa", "peft", "pyarrow", "simple_parsing", "wandb"]))
+import ultravox.bench, ultravox.benchmark.one_scenario
+from ultravox.benchmark.synthetic import run_synthetic
+keys = json.loads(sys.argv[1])
+print([run_synthetic(keys | {"cache": cache}, fast)["final_loss"] for fast, cache in ((0, False), (1, False), (1, True))])
+"""
+
+
+def test_the_gpu_scenario_needs_no_data_library_and_its_paths_agree():
+    keys = read_scenarios(str(runs.ROOT / "configs/bench/gpu.yaml"))["fast"]
+    keys["text_config"] |= {
+        "hidden_size": 64,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "vocab_size": 99,
+        "initializer_range": 0.5,
+    }
+    keys["audio_config"] |= {"d_model": 40, "encoder_layers": 1, "encoder_ffn_dim": 8, "encoder_attention_heads": 2}
+    keys |= {
+        "device": "cpu",
+        "data_type": "float32",
+        "rows": 4,
+        "batch_size": 2,
+        "projector_hidden_size": 8,
+        "num_workers": 0,
+    }
+    del keys["synthetic"]
+    result = subprocess.run(
+        [sys.executable, "-c", WITH_ONLY_TORCH_AND_TRANSFORMERS, json.dumps(keys)], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    baseline, *fast = json.loads(result.stdout)
+    assert fast == pytest.approx([baseline] * 2, rel=1e-4)

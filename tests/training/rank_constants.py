@@ -1,0 +1,23 @@
+"""One rank of a test: checks that it holds half of each weight, and saves a constant of its own in the trained ones."""
+
+import sys
+from pathlib import Path
+
+from torch.distributed.tensor import DTensor
+
+from ultravox.runtime.ranks import join_ranks
+from ultravox.train import read_settings
+from ultravox.training.assembly import assemble
+from ultravox.training.preparation import prepare
+from ultravox.training.sharding import build_mesh
+from ultravox.training.weight_writing import write_weights
+
+if __name__ == "__main__":
+    settings, ranks = read_settings(sys.argv[1:])[0], join_ranks("cpu")
+    root, _ = assemble(settings, prepare(settings, ranks).setup, ranks.device, build_mesh(ranks, None))
+    for weight in root.parameters():
+        assert isinstance(weight, DTensor)
+        assert abs(len(weight.to_local()) - len(weight) / 2) <= 0.5
+        weight.detach().to_local().fill_(ranks.rank + 1)
+    write_weights(root.model.state_dict(), Path(settings.output_dir, "model.safetensors") if ranks.is_first else None)
+    ranks.wait()

@@ -1,0 +1,133 @@
+"""An LLM that reads text in place of audio: a local one, or one behind an OpenAI-compatible server."""
+
+import json
+import os
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+
+from ultravox.data.tokenization import ChatTokenizer
+from ultravox.model.backbones import Backbone
+from ultravox.model.chat_text import AUDIO_PLACEHOLDER, TOKEN_BREAK, ChatText, Message
+from ultravox.model.input_errors import InputError
+from ultravox.model.model_files import read_backbone_config
+from ultravox.runtime.hardware import choose_device, choose_dtype
+
+RETRY_WAITS_SECONDS = (1, 4, 16)
+_TIMEOUT_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Chat:
+    """`transcripts` take the places of the placeholders in `turns`."""
+
+    turns: list[Message]
+    transcripts: list[str] = field(default_factory=list)
+    tools: list[Any] | None = None
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    was_cut: bool
+
+
+class LocalModel:
+    """Replies greedily, whatever the model's own sampling defaults."""
+
+    def __init__(self, model: Any, chat: ChatText) -> None:
+        self.model, self.chat = model, chat
+        given = model.generation_config.eos_token_id or []
+        self.stops = [ChatTokenizer(chat).end_of_turn_id, *([given] if isinstance(given, int) else given)]
+        model.generation_config = transformers.GenerationConfig(eos_token_id=self.stops, pad_token_id=self.stops[0])
+
+    @classmethod
+    def load(cls, source: str, device: str, data_type: str) -> "LocalModel":
+        backbone = Backbone("language_model", "model", read_backbone_config(source, "model"), source, None)
+        place = choose_device(device)
+        chat = ChatText(transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False))
+        return cls(backbone.load(choose_dtype(data_type, place), device_map="auto" if place == "cuda" else place), chat)
+
+    def _ids(self, chat: Chat) -> list[int]:
+        """Tokenized as distillation's teacher reads it."""
+        ids, *pieces = self.chat.encode_around_audio(self.chat.render(chat.turns, chat.tools))
+        for transcript, piece in zip(chat.transcripts, pieces, strict=True):
+            ids += self.chat.encode(self.chat.defuse(transcript)) + piece
+        return ids
+
+    def check(self, chat: Chat) -> None:
+        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        if limit and (length := len(self._ids(chat))) >= limit:
+            raise InputError(f"The row is too long: it has {length} tokens, and the LLM takes {limit}.")
+
+    def reply(self, chats: list[Chat], max_tokens: int) -> list[Reply]:
+        rows = [torch.tensor(self._ids(chat)) for chat in chats]
+        ids = pad_sequence(rows, True, self.stops[0], padding_side="left").to(self.model.device)
+        mask = pad_sequence([torch.ones_like(row) for row in rows], True, padding_side="left").to(ids.device)
+        replies = self.model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=max_tokens)[:, ids.shape[1] :]
+        texts = self.chat.tokenizer.batch_decode(replies, skip_special_tokens=True)
+        return [Reply(text.strip(), int(row[-1]) not in self.stops) for text, row in zip(texts, replies, strict=True)]
+
+
+class ServerModel:
+    def __init__(self, url: str, name: str) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise InputError(f"The server's URL must start with http:// or https://, not '{url}'.")
+        self.url, self.name = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions", name
+
+    def check(self, chat: Chat) -> None:
+        """Only the server knows its limits."""
+
+    def _request(self, chat: Chat, max_tokens: int) -> urllib.request.Request:
+        transcripts, messages = iter(chat.transcripts), []
+        for turn in chat.turns:
+            first, *rest = turn["content"].split(AUDIO_PLACEHOLDER)
+            content = first + "".join(next(transcripts) + piece for piece in rest)
+            messages.append(turn | {"content": content.replace(TOKEN_BREAK, "")})
+            if calls := turn.get("tool_calls"):
+                functions = [
+                    call["function"] | {"arguments": json.dumps(call["function"]["arguments"])} for call in calls
+                ]
+                messages[-1]["tool_calls"] = [c | {"function": f} for c, f in zip(calls, functions, strict=True)]
+        body = {"model": self.name, "messages": messages, "max_tokens": max_tokens, "temperature": 0}
+        body |= {"tools": chat.tools} if chat.tools else {}
+        request = urllib.request.Request(self.url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        if key := os.environ.get("OPENAI_API_KEY"):
+            request.add_unredirected_header("Authorization", f"Bearer {key}")
+        return request
+
+    def _ask(self, request: urllib.request.Request) -> Reply:
+        for wait in (*RETRY_WAITS_SECONDS, None):
+            try:
+                with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
+                    choice = json.load(response)["choices"][0]
+                return Reply((choice["message"]["content"] or "").strip(), choice.get("finish_reason") == "length")
+            except (ValueError, LookupError, TypeError) as error:
+                raise InputError(f"{self.url} did not answer in OpenAI's format. Check the URL.") from error
+            except OSError as error:
+                status = error.code if isinstance(error, urllib.error.HTTPError) else None
+                if wait is None or (status and status < 500 and status != 429):
+                    detail = (
+                        error.read(300).decode(errors="replace") if isinstance(error, urllib.error.HTTPError) else ""
+                    )
+                    advice = "Set OPENAI_API_KEY." if status in (401, 403) else "The same command continues from here."
+                    raise InputError(f"{self.url} failed: {error} {detail} {advice}") from error
+                time.sleep(wait)
+        raise AssertionError("the last attempt returns or raises")
+
+    def reply(self, chats: list[Chat], max_tokens: int) -> list[Reply]:
+        with ThreadPoolExecutor(len(chats)) as pool:
+            return list(pool.map(self._ask, (self._request(chat, max_tokens) for chat in chats)))
+
+
+def open_text_model(
+    name: str, server_url: str | None, device: str = "auto", data_type: str = "auto"
+) -> LocalModel | ServerModel:
+    return ServerModel(server_url, name) if server_url else LocalModel.load(name, device, data_type)

@@ -1,0 +1,46 @@
+"""A whole Whisper model, transcribing with its own decoder."""
+
+import numpy as np
+import transformers
+from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+from ultravox.model.input_errors import InputError
+from ultravox.model.model_files import read_backbone_config
+from ultravox.model.waveforms import SAMPLE_RATE
+from ultravox.runtime.hardware import choose_device, choose_dtype
+
+_WINDOW_SAMPLES = 30 * SAMPLE_RATE
+
+
+class Transcriber:
+    def __init__(self, source: str, language: str | None, device: str = "auto", data_type: str = "auto") -> None:
+        if (kind := read_backbone_config(source, "Whisper model").model_type) != "whisper":
+            raise InputError(f"'{source}' is a {kind} model. Transcribing needs a Whisper model.")
+        language = language and TO_LANGUAGE_CODE.get(language.lower(), language.lower())
+        if language and language not in LANGUAGES:
+            raise InputError(f"Whisper does not know the language '{language}'. Give a code such as en or de.")
+        place = choose_device(device)
+        self.processor = transformers.WhisperProcessor.from_pretrained(source)
+        self.model = transformers.WhisperForConditionalGeneration.from_pretrained(
+            source, dtype=choose_dtype(data_type, place), device_map=place
+        )
+        multilingual = getattr(self.model.generation_config, "is_multilingual", False)
+        if not multilingual and language not in (None, "en"):
+            raise InputError(f"'{source}' knows only English.")
+        self.options = {"language": language, "task": "transcribe"} if multilingual else {}
+
+    def _batch(self, clips: list[np.ndarray], long: bool) -> list[str]:
+        padding = {"truncation": False, "padding": "longest"} if long else {}
+        inputs = self.processor.feature_extractor(
+            clips, sampling_rate=SAMPLE_RATE, return_attention_mask=True, return_tensors="pt", **padding
+        ).to(self.model.device, self.model.dtype)
+        # Timestamps are how Whisper moves its 30 s window through a longer clip.
+        ids = self.model.generate(**inputs, return_timestamps=long, **self.options)
+        return [text.strip() for text in self.processor.batch_decode(ids, skip_special_tokens=True)]
+
+    def __call__(self, clips: list[np.ndarray]) -> list[str]:
+        texts = {}
+        for long in (False, True):
+            if indices := [index for index, clip in enumerate(clips) if (len(clip) > _WINDOW_SAMPLES) == long]:
+                texts.update(zip(indices, self._batch([clips[index] for index in indices], long), strict=True))
+        return [texts[index] for index in range(len(clips))]

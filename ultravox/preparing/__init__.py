@@ -1,0 +1,1 @@
+"""The tasks of `prepare`, which check and make training data."""

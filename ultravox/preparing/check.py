@@ -1,0 +1,162 @@
+"""Decodes every row of some sets, and reports what a run would meet."""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import itertools
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ultravox.data.data_set import DataSet, SkippedRow
+from ultravox.data.opening import cache_folder_of, open_sets
+from ultravox.data.tokenization import AUDIO_ID
+from ultravox.model.input_errors import InputError
+from ultravox.model.waveforms import SAMPLE_RATE, open_audio
+from ultravox.preparing.jobs import write_jsonl
+from ultravox.preparing.settings import CheckSettings
+from ultravox.runtime.journal import journal
+from ultravox.training.batches import Collator
+from ultravox.training.demo import DEMO_SETTINGS
+from ultravox.training.examples import ExampleMaker
+from ultravox.training.model_setup import set_up_model, set_up_processor
+
+log = logging.getLogger(__name__)
+
+_BATCH_ROWS = 64
+# Fast speech is about 6 tokens a second in English, and about 20 in scripts that tokenizers split finely.
+_SUSPECT_TIMES_MEDIAN = 3
+_SUSPECTS_SHOWN = 5
+
+Facts = dict[str, Any]
+
+
+def _examine(data_set: DataSet, maker: ExampleMaker, indices: range) -> list[Facts]:
+    found: list[Facts] = []
+    for index in indices:
+        row = data_set.row(index)
+        try:
+            conversation, chat, _ = maker.text_of(row)
+            waveforms, rates = [clip.read(row.max_seconds) for clip in conversation.clips], []
+            for clip in conversation.clips:
+                with open_audio(clip.file) as container:
+                    rates.append(container.streams.audio[0].rate)
+            per_token = SAMPLE_RATE // 50 * maker.processor.config.stack_factor
+            maker.check_length(chat.with_audio([-(-len(samples) // per_token) for samples in waveforms]))
+        except InputError as error:
+            found.append({"skipped": dataclasses.asdict(SkippedRow.of(row, error))})
+            continue
+        found.append(
+            {
+                "index": index,
+                "place": f"{row.record.file}, line {row.record.line}",
+                "seconds": [len(samples) / SAMPLE_RATE for samples in waveforms],
+                "rates": rates,
+                # Of the samples, so that a copy in another container or manifest is still found.
+                "sounds": [hashlib.sha256(samples.tobytes()).hexdigest()[:20] for samples in waveforms],
+                "tokens": sum(map(len, chat.transcripts or [])),
+            }
+        )
+    return found
+
+
+def _spread(values: list[float]) -> str:
+    return "least {:.1f}, median {:.1f}, 95% under {:.1f}, most {:.1f}".format(*np.percentile(values, [0, 50, 95, 100]))
+
+
+def _describe(name: str, facts: list[Facts]) -> list[str]:
+    usable = [row for row in facts if "skipped" not in row]
+    lengths = [seconds for row in usable for seconds in row["seconds"]]
+    lines = [f"{name}: {len(usable)} of {len(facts)} rows usable, {sum(lengths) / 3600:.3f} hours"]
+    if lengths:
+        rates = collections.Counter(rate for row in usable for rate in row["rates"])
+        lines.append(f"  Clip seconds: {_spread(lengths)}")
+        lines.append("  Sample rates: " + ", ".join(f"{rate} Hz x {count}" for rate, count in rates.most_common()))
+    if speeds := {row["place"]: row["tokens"] / sum(row["seconds"]) for row in usable if row["tokens"]}:
+        lines.append(f"  Text tokens per second: {_spread(list(speeds.values()))}")
+        limit = _SUSPECT_TIMES_MEDIAN * np.median(list(speeds.values()))
+        suspects = sorted((place for place in speeds if speeds[place] > limit), key=speeds.__getitem__, reverse=True)
+        lines += [f"  Much text for its audio ({speeds[at]:.0f} tokens/s): {at}" for at in suspects[:_SUSPECTS_SHOWN]]
+    return lines + [f"  Unusable: {SkippedRow(**row['skipped'])}" for row in facts if "skipped" in row]
+
+
+def _overlaps(facts: list[list[Facts]]) -> list[str]:
+    first_seen: dict[str, tuple[int, str]] = {}
+    lines = []
+    for number, rows in enumerate(facts):
+        for row in rows:
+            for sound in row.get("sounds", []):
+                earlier, place = first_seen.setdefault(sound, (number, row["place"]))
+                if earlier != number:
+                    lines.append(f"  {row['place']} is also {place}")
+    return [f"{len(lines)} clip(s) occur in more than one set.", *lines] if len(facts) > 1 else []
+
+
+def _as_the_model_sees(data_set: DataSet, index: int, maker: ExampleMaker) -> str:
+    row, parts = maker.example(data_set.row(index)).student, []
+    kinds = np.where(row.ids == AUDIO_ID, 2, row.marks > 0)
+    for kind, run in itertools.groupby(zip(kinds, row.ids.tolist(), strict=True), lambda pair: pair[0]):
+        ids = [token for _, token in run]
+        text = f"<{len(ids)} audio tokens>" if kind == 2 else maker.processor.tokenizer.decode(ids)
+        parts.append(f"[[{text}]]" if kind == 1 else text)
+    return "".join(parts)
+
+
+def run(settings: CheckSettings) -> None:
+    if not (settings.text_model or settings.model_load_dir):
+        settings.text_model = DEMO_SETTINGS["text_model"]
+        log.info("No text_model is given, so tokens are those of %s.", settings.text_model)
+    if not (settings.audio_model or settings.model_load_dir):
+        settings.audio_model = DEMO_SETTINGS["audio_model"]
+    if settings.input:
+        settings.train_sets, settings.val_sets, settings.eval_sets = settings.input, [], []
+    if not (settings.train_sets or settings.val_sets or settings.eval_sets):
+        raise InputError("Give --input, or a --config_path that names sets.")
+    settings.do_train = False
+    settings.check()
+    uses = (
+        (settings.train_sets, settings.train_dataset_args, "train"),
+        (settings.val_sets, settings.val_dataset_args, "validation"),
+        (settings.eval_sets, settings.eval_dataset_args, "test"),
+    )
+    loss = settings.loss_config.loss_function
+    sets = [
+        s
+        for names, args, use in uses
+        for s in open_sets(names, settings.data_sets, args, use, loss, settings.cache_dir)
+    ]
+    maker = ExampleMaker(*set_up_processor(settings, set_up_model(settings, torch.float32)), Collator(packed=False))
+    identity = [dataclasses.asdict(settings), [data_set.source.fingerprint for data_set in sets]]
+    name = hashlib.sha256(json.dumps(identity, default=str).encode()).hexdigest()
+    with journal(cache_folder_of(settings.cache_dir) / "checks" / name, name) as opened:
+        batches = [(number, start) for number, one in enumerate(sets) for start in range(0, one.size, _BATCH_ROWS)]
+        opened.work_through(
+            len(batches), 1, functools.partial(_examine_batch, sets, maker, batches), "Checking", "batch"
+        )
+        facts: list[list[Facts]] = [[] for _ in sets]
+        for (number, _), rows in zip(batches, opened.results(), strict=True):
+            facts[number] += rows
+    lines = [line for data_set, rows in zip(sets, facts, strict=True) for line in _describe(data_set.entry.name, rows)]
+    lines += _overlaps(facts)
+    if shown := next(
+        ((one, row) for one, rows in zip(sets, facts, strict=True) for row in rows if "index" in row), None
+    ):
+        lines.append(f"\n{shown[1]['place']}, as the model sees it, with the tokens under loss in [[ ]]:")
+        lines.append(_as_the_model_sees(shown[0], shown[1]["index"], maker))
+    print("\n".join(lines))
+    if settings.output:
+        write_jsonl(Path(settings.output), (row["skipped"] for rows in facts for row in rows if "skipped" in row))
+    if not shown:
+        raise InputError("No row can be used.")
+
+
+def _examine_batch(
+    sets: list[DataSet], maker: ExampleMaker, batches: list[tuple[int, int]], places: range
+) -> list[Facts]:
+    number, start = batches[places[0]]
+    return _examine(sets[number], maker, range(start, min(start + _BATCH_ROWS, sets[number].size)))

@@ -1,0 +1,146 @@
+"""What the tasks share: opening the input, going through it in resumable batches, and writing manifests."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ultravox.cli.value_checks import at_least, one_of
+from ultravox.data.conversations import read_clips, read_conversation
+from ultravox.data.data_set import Row, SkippedRow
+from ultravox.data.opening import open_sets
+from ultravox.data.records import AUDIO_COLUMNS, TEXT_COLUMNS, column_name
+from ultravox.data.settings import DatasetArgs, SetChoice
+from ultravox.model.chat_text import TOKEN_BREAK
+from ultravox.model.input_errors import InputError
+from ultravox.model.waveforms import open_audio
+from ultravox.preparing.settings import TaskSettings
+from ultravox.runtime.durable_files import PARTIAL_SUFFIX, write_atomically
+from ultravox.runtime.journal import journal
+
+log = logging.getLogger(__name__)
+
+Values = dict[str, Any]
+_STANDARD_COLUMNS = ("prompt", "response", "messages", "tools", "duration", "speaker")
+
+
+def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
+    write_atomically(path, (json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+
+
+def plain_columns(row: Row) -> Values:
+    """A row in the standard columns, with its set's templates applied and its other columns kept.
+
+    `audio` is left as a list of clips.
+    """
+    record, entry = row.record, row.entry
+    if record.problem:
+        raise InputError(record.problem)
+    clips = read_clips(record, entry.audio_field)
+    by_name = {column_name(name): name for name in reversed(record.values)}
+    filled = [name for name in by_name if record.values[by_name[name]] not in (None, "", [])]
+    audio = (
+        column_name(entry.audio_field) if entry.audio_field else next((n for n in AUDIO_COLUMNS if n in filled), None)
+    )
+    text = next((name for name in TEXT_COLUMNS if name in filled), None)
+    values: Values = {"audio": clips} | ({"text": record.values[by_name[text]]} if text else {})
+    if isinstance(values.get("text"), int | float):
+        values["text"] = str(values["text"])
+    for name in reversed(by_name):
+        if name not in (audio, text, "audio", "text", "start", "end", "offset", "channel", "audio_filepath"):
+            value = json.loads(
+                json.dumps(record.values[by_name[name]], default=lambda v: None if isinstance(v, bytes) else str(v))
+            )
+            values[name if name in _STANDARD_COLUMNS else by_name[name]] = value
+    if entry.transcript_template or entry.user_template or entry.assistant_template or entry.system_prompt_template:
+        conversation = read_conversation(record, entry)
+        texts = [text.replace(TOKEN_BREAK, "") for text in conversation.transcripts or []]
+        values |= {"text": texts[0] if len(texts) == 1 else texts} if texts else {}
+        values["messages"] = [*conversation.turns, *filter(None, [conversation.reply])]
+    return values
+
+
+class Job:
+    def __init__(self, settings: TaskSettings, into_folder: bool = False) -> None:
+        if not (settings.input and settings.output):
+            raise InputError("Give --input and --output.")
+        at_least(
+            1,
+            settings,
+            *(key for key in ("batch_size", "max_tokens", "rows_per_shard", "max_samples") if hasattr(settings, key)),
+        )
+        self.settings, self.output = settings, Path(settings.output).expanduser().absolute()
+        self.folder = self.output if into_folder else self.output.parent
+        self._journal_path = (self.output / "work" if into_folder else self.output).with_suffix(
+            PARTIAL_SUFFIX + "-work"
+        )
+        if not into_folder and self.output.suffix != ".jsonl":
+            raise InputError(f"--output must be a .jsonl file, not {settings.output}.")
+        used = self.output.is_file() or (self.output.is_dir() and any(self.output.iterdir()))
+        if used and not self._journal_path.exists():
+            raise InputError(f"{settings.output} already exists, and is never overwritten. Choose another --output.")
+        use = one_of("input_split", settings.input_split, ("train", "validation", "test"))
+        args = DatasetArgs(max_samples=settings.max_samples)
+        (self.data_set,) = open_sets(
+            [SetChoice(settings.input)], settings.data_sets, args, use, cache_dir=settings.cache_dir
+        )
+        self.audio_folder = self.output / "audio" if into_folder else self.output.with_name(f"{self.output.stem}_audio")
+
+    def manifest_row(self, values: Values, index: int) -> Values:
+        """`plain_columns`, with paths relative to the output. Embedded audio is written out as files."""
+        clips, paths = values["audio"], []
+        for number, clip in enumerate(clips):
+            file = clip.file
+            if isinstance(file, bytes):
+                with open_audio(file) as container:
+                    extension = container.format.name.split(",")[0].replace("mov", "m4a").replace("matroska", "webm")
+                self.audio_folder.mkdir(parents=True, exist_ok=True)
+                (path := self.audio_folder / f"{index:08}-{number}.{extension}").write_bytes(file)
+                file = str(path)
+            paths.append(os.path.relpath(os.path.realpath(file), self.folder.resolve()))
+        if not clips:
+            return {name: value for name, value in values.items() if name != "audio"}
+        span = {"start": clips[0].start or None, "end": clips[0].end, "channel": clips[0].channel}
+        given = {name: value for name, value in span.items() if value is not None}
+        return values | {"audio": paths[0] if len(paths) == 1 else paths} | given
+
+    @contextlib.contextmanager
+    def run(
+        self,
+        label: str,
+        batch_size: int,
+        read: Callable[[Row, int], Any],
+        finish: Callable[[list[Any]], list[Any]] = list,
+    ) -> Iterator[Callable[[], Iterator[Any]]]:
+        """`read` takes each row, and `finish` each batch of what it gave. Yields a way to go through the results.
+
+        A row for which `read` raises InputError is left out, and listed beside the output.
+        """
+
+        def work(indices: range) -> Values:
+            kept, skipped = [], []
+            for index in indices:
+                row = self.data_set.row(index)
+                try:
+                    kept.append(read(row, index))
+                except InputError as error:
+                    skipped.append(dataclasses.asdict(SkippedRow.of(row, error)))
+            return {"rows": finish(kept) if kept else [], "skipped": skipped}
+
+        identity = [type(self.settings).__name__, dataclasses.asdict(self.settings), self.data_set.source.fingerprint]
+        with journal(self._journal_path, identity) as opened:
+            opened.work_through(self.data_set.size, batch_size, work, label)
+            skipped = [row for batch in opened.results() for row in batch["skipped"]]
+            if len(skipped) == self.data_set.size:
+                self._journal_path.unlink()
+                raise InputError(f"No row can be used. For example, {SkippedRow(**skipped[0])}")
+            yield lambda: (row for batch in opened.results() for row in batch["rows"])
+            if skipped:
+                name = "skipped.jsonl" if self.folder == self.output else f"{self.output.stem}.skipped.jsonl"
+                write_jsonl(self.folder / name, skipped)
+                log.warning("%d row(s) were left out, and are listed in %s.", len(skipped), self.folder / name)
+        log.info("Wrote %d rows to %s.", self.data_set.size - len(skipped), self.output)

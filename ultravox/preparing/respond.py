@@ -1,0 +1,70 @@
+"""Has an LLM write the reply that distillation trains on."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from ultravox.data.catalog import language_name
+from ultravox.data.conversations import Conversation, read_conversation
+from ultravox.data.data_set import Row
+from ultravox.data.records import Record
+from ultravox.data.settings import SetEntry
+from ultravox.inference.text_models import Chat, open_text_model
+from ultravox.model.chat_text import AUDIO_PLACEHOLDER
+from ultravox.model.input_errors import InputError
+from ultravox.preparing.jobs import Job, Values, plain_columns, write_jsonl
+from ultravox.preparing.settings import RespondSettings
+
+log = logging.getLogger(__name__)
+
+
+def _prompt(settings: RespondSettings) -> str | None:
+    if settings.prompt is not None and AUDIO_PLACEHOLDER not in settings.prompt:
+        raise InputError(f"--prompt needs {AUDIO_PLACEHOLDER} where the speech goes.")
+    if settings.prompt is not None or not settings.continuation:
+        return settings.prompt
+    language = settings.language and f"{language_name(settings.language.lower()) or settings.language} "
+    return f"Continue the following {language or ''}text in under 50 words: {AUDIO_PLACEHOLDER}"
+
+
+def _conversation(values: Values, row: Row) -> Conversation:
+    conversation = read_conversation(Record(values, row.record.file, row.record.line), SetEntry(row.entry.name))
+    if conversation.clips and conversation.transcripts is None:
+        raise InputError("The row has no 'text' to reply to. Run `prepare transcribe` first.")
+    return conversation
+
+
+def run(settings: RespondSettings) -> None:
+    if not settings.model:
+        raise InputError("Give --model: the LLM that you will train with.")
+    prompt, job = _prompt(settings), Job(settings)
+    model = open_text_model(settings.model, settings.server_url, settings.device, settings.data_type)
+
+    def read(row: Row, index: int) -> tuple[Values, Chat]:
+        values = plain_columns(row)
+        alone = " ".join([AUDIO_PLACEHOLDER] * len(values["audio"]))
+        values = job.manifest_row(values, index)
+        if prompt is not None or not (values.get("messages") or values.get("prompt")):
+            values = {name: value for name, value in values.items() if name != "messages"} | {"prompt": prompt or alone}
+        conversation = _conversation(values, row)
+        if values.get("messages"):
+            values["messages"] = conversation.turns
+        chat = Chat(conversation.turns, conversation.transcripts or [], conversation.tools)
+        model.check(chat)
+        return values, chat
+
+    def finish(batch: list[Any]) -> list[Values]:
+        replies = model.reply([chat for _, chat in batch], settings.max_tokens)
+        return [
+            values
+            | {"response": reply.text, "response_source": f"model-written: {settings.model}"}
+            | ({"continuation": reply.text} if settings.continuation else {})
+            | ({"response_was_cut": True} if reply.was_cut else {})
+            for (values, _), reply in zip(batch, replies, strict=True)
+        ]
+
+    with job.run("Responding", settings.batch_size, read, finish) as results:
+        write_jsonl(job.output, results())
+        if cut := sum("response_was_cut" in row for row in results()):
+            advice = f"Train with max_response_tokens below {settings.max_tokens}, so that no cut is learnt as an end."
+            log.warning("%d replies reached --max_tokens. %s", cut, advice)

@@ -1,0 +1,112 @@
+"""The options of each `prepare` task. The docstrings are the text of `--help`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ultravox.cli.layered_settings import structured
+from ultravox.data.settings import SetChoice, SetEntry
+from ultravox.training.settings import TrainSettings
+
+
+@dataclass
+class CheckSettings(TrainSettings):
+    """Decode every row, and report on the data as a recipe's model would see it. Takes train's keys too."""
+
+    input: Sequence[SetChoice] = structured()
+    """The sets to check. Unset: the recipe's train_sets, val_sets and eval_sets."""
+    output: str | None = None
+    """A JSONL file for the unusable rows, which are also printed."""
+
+
+@dataclass
+class TaskSettings:
+    input: str = ""
+    """A manifest, a folder, a glob, or the name of a set."""
+    output: str = ""
+    """The JSONL manifest to write; for split and pack, a folder."""
+    input_split: str = "train"
+    """Which split of a named set to read: train, validation or test."""
+    max_samples: int | None = None
+    """Use only the first rows."""
+    data_sets: Sequence[SetEntry] = structured()
+    """Named sets, as for train."""
+    cache_dir: str | None = None
+    """Where row counts of streams are kept. Unset: ~/.cache/ultravox."""
+
+
+@dataclass
+class SplitSettings(TaskSettings):
+    """Divide a set into train.jsonl, validation.jsonl and test.jsonl."""
+
+    group_by: str | None = None
+    """A column, such as speaker, whose values are each kept within one split."""
+    validation: float = 0.1
+    """The share of rows for validation."""
+    test: float = 0.1
+    """The share of rows for testing."""
+    seed: int = 42
+    """Seeds the division."""
+
+
+@dataclass
+class ModelTaskSettings(TaskSettings):
+    batch_size: int = 16
+    """Rows at a time."""
+    device: str = "auto"
+    """auto, cpu, cuda or mps."""
+    data_type: str = "auto"
+    """auto, bfloat16, float16 or float32."""
+
+
+@dataclass
+class RespondSettings(ModelTaskSettings):
+    """Have an LLM write a reply to each transcript, for distillation to train on."""
+
+    model: str = ""
+    """The LLM that you will train with: a Hub id or a folder, or its name on the server."""
+    server_url: str | None = None
+    """An OpenAI-compatible server, such as http://localhost:8000/v1. Its key is read from OPENAI_API_KEY."""
+    prompt: str | None = None
+    """The user's turn, with <|audio|> where the speech goes. Unset: the row's own, or the speech alone."""
+    continuation: bool = False
+    """Ask for a continuation of the text in under 50 words, and also store it in the column continuation."""
+    language: str | None = None
+    """The language that the continuation's prompt names, as a code such as de."""
+    max_tokens: int = 128
+    """The longest reply."""
+
+
+@dataclass
+class TranscribeSettings(ModelTaskSettings):
+    """Label recordings with Whisper. Rows that have text keep it."""
+
+    model: str = "openai/whisper-small"
+    """A Whisper model: a Hub id or a folder."""
+    language: str | None = None
+    """The spoken language, as a code such as de. Unset: Whisper guesses for each clip."""
+
+
+@dataclass
+class SpeakSettings(TaskSettings):
+    """Voice the text column with Piper."""
+
+    voices: list[str] = structured()
+    """Piper voices to take in turn: names such as en_US-john-medium, or .onnx files. Unset: three English ones."""
+
+
+@dataclass
+class PackSettings(TaskSettings):
+    """Write Parquet shards with the audio inside."""
+
+    rows_per_shard: int = 1000
+    """Rows in each shard."""
+
+
+TASKS: dict[str, type] = {
+    "check": CheckSettings,
+    "split": SplitSettings,
+    "respond": RespondSettings,
+    "transcribe": TranscribeSettings,
+    "speak": SpeakSettings,
+    "pack": PackSettings,
+}
