@@ -56,8 +56,9 @@ def overfitted(tmp_path_factory):
     return runs.train(folder / "model-v0.1", clips, max_steps=120, text_model_lora_config=everything), clips
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def log(caplog):
+    """Also undoes an earlier test's `run_command`, which binds the log to that test's stderr."""
     logger = logging.getLogger("ultravox")
     logger.handlers, logger.propagate = [], True
     caplog.set_level(logging.INFO, "ultravox")

@@ -59,7 +59,7 @@ def test_a_set_that_is_plainly_broken_is_refused_before_any_weights_load(tmp_pat
     with pytest.raises(
         InputError, match=r"over max_skipped_share .* line 3: The audio file .*absent.wav does not exist"
     ):
-        runs.train(tmp_path / "run", broken_manifest(tmp_path, 20)[0])
+        runs.train(tmp_path / "run", broken_manifest(tmp_path, 30)[0])
 
 
 def test_the_run_stops_once_too_many_rows_fail_to_decode(tmp_path):

@@ -43,7 +43,7 @@ def test_a_changed_input_never_meets_a_stale_entry(change, train, tmp_path):
         options["model_load_dir"] = runs.train(tmp_path / "tuned", str(rows), **options, **tuned)
     options |= {
         "latency": {"audio_latency_block_size": 4},
-        "augmentation": {"train_augmentations": ["8kHz_resample"]},
+        "augmentation": {"train_augmentations": [{"name": "gain", "gain_db": -20}]},
         "dtype": {"data_type": "bfloat16"},
     }.get(change, {})
     count, after = len(entries(tmp_path)), train(**options)

@@ -1,4 +1,4 @@
-"""Builds a settings dataclass from YAML files and flags. Later files override earlier ones, and flags override files."""
+"""Builds a settings dataclass from YAML files and flags: later files over earlier ones, and flags over files."""
 
 import argparse
 import dataclasses

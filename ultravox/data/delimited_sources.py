@@ -59,8 +59,16 @@ class DelimitedText:
             raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
         self._table = pa.Table.from_batches(batches, schema)
 
+    def _bounded_lines(self, text: Any) -> Iterator[str]:
+        for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_BYTES), ""), 1):
+            if len(line) == MAX_ROW_BYTES:
+                raise InputError(
+                    f"{self.path}, line {number} is longer than {MAX_ROW_BYTES >> 20} MiB. Is it a manifest?"
+                )
+            yield line
+
     def _rows(self, text: Any, audio_field: str | None) -> Iterator[tuple[int, list[str]]]:
-        lines = iter(lambda: text.readline(MAX_ROW_BYTES), "")
+        lines = self._bounded_lines(text)
         first_lines = list(itertools.islice(lines, _LINES_TO_FIND_HEADER))
         if (found := _find_header(first_lines, audio_field)) is None:
             raise InputError(f"{self.path} needs a header row that names its columns, such as audio and text.")

@@ -13,7 +13,7 @@ _CHARACTERS_PER_SECOND = 15
 
 @dataclass(frozen=True)
 class Record:
-    """One row. `line` counts from 1: the line of a text file, otherwise the row. `problem` says why it is unreadable."""
+    """One row. `line` counts a text file's lines, or else rows, from 1. `problem` says why it is unreadable."""
 
     values: dict[str, Any]
     file: str

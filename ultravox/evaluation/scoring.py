@@ -15,7 +15,7 @@ from ultravox.data.augmentation import Augmentation, augment
 from ultravox.data.conversations import read_conversation
 from ultravox.data.data_set import DataSet, SkippedRow
 from ultravox.data.records import estimated_seconds
-from ultravox.evaluation.metrics import word_error_rate
+from ultravox.evaluation.metrics import score
 from ultravox.inference.responder import Request, Responder
 from ultravox.model.chat_text import TOKEN_BREAK
 from ultravox.model.input_errors import InputError
@@ -77,12 +77,13 @@ class Evaluator:
                 raise InputError(f"No row of {name} can be scored. For example, {skipped[0]}")
             for row in skipped:
                 log.warning("Skipped %s", row)
-            scores = word_error_rate([pair[0] for pair in pairs], [pair[1] for pair in pairs])
+            scores = score(data_set.entry.eval_config, [pair[0] for pair in pairs], [pair[1] for pair in pairs])
             results[name] = scores | {"samples": len(pairs), "skipped": len(skipped)}
             lines += [
                 {"set": name, "reference": reference, "prediction": prediction} for reference, prediction in pairs
             ]
-            log.info("%s: WER %.1f%% on %d rows.", name, 100 * scores["wer"], len(pairs))
+            figures = ", ".join(f"{key} {value:.4f}" for key, value in scores.items() if isinstance(value, float))
+            log.info("%s, %d rows: %s", name, len(pairs), figures)
         if self.ranks.is_first:
             folder.mkdir(parents=True, exist_ok=True)
             text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)

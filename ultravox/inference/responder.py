@@ -8,8 +8,10 @@ import numpy as np
 import torch
 
 from ultravox.model.chat_text import DEFAULT_PROMPT, Message
+from ultravox.model.ultravox_model import UltravoxModel
 from ultravox.model.ultravox_pipeline import sampling_options
 from ultravox.model.ultravox_processing import UltravoxProcessor
+from ultravox.runtime.hardware import choose_device, choose_dtype
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,12 @@ class Responder:
     device: torch.device
     options: dict[str, Any]
     in_lockstep: bool = False
+
+    @classmethod
+    def load(cls, source: str, device: str = "auto", data_type: str = "auto") -> "Responder":
+        processor, place = UltravoxProcessor.from_pretrained(source), choose_device(device)
+        model = UltravoxModel.from_pretrained(source, dtype=choose_dtype(data_type, place), device_map=place)
+        return cls(model.generate, processor, model.device, {})
 
     def __call__(self, requests: list[Request], **options: Any) -> list[str]:
         batch = list(requests)

@@ -84,4 +84,6 @@ class UltravoxConfig(transformers.PreTrainedConfig):
         for side in ("audio", "text"):
             if stored[f"{side}_model_id"] is not None:
                 del stored[f"{side}_config"]
+            elif stored[f"{side}_config"] is not None:
+                stored[f"{side}_config"].pop("_name_or_path", None)
         return {**stored, "format_version": FORMAT_VERSION, "auto_map": AUTO_MAP, "custom_pipelines": PIPELINES}

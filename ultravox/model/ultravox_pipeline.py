@@ -49,7 +49,7 @@ def read_request(request: Any) -> tuple[list[Message], list[np.ndarray]]:
 
 
 class UltravoxPipeline(transformers.Pipeline):
-    """Takes `{audio, sampling_rate, prompt, turns, tools}` or a bare clip and returns the reply; a list gives a list."""
+    """Takes `{audio, sampling_rate, prompt, turns, tools}` or a bare clip and gives the reply, or a list of each."""
 
     _load_processor = True
     _load_tokenizer = False

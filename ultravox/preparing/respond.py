@@ -1,6 +1,5 @@
 """Has an LLM write the reply that distillation trains on."""
 
-import dataclasses
 import logging
 from typing import Any
 

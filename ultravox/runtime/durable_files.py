@@ -44,7 +44,11 @@ def explained_write_errors(partial: Path, discard: bool = True) -> Iterator[None
         # The tokenizer's and torch's writers raise their own types, with the system's reason only in the text.
         reasons = ("No space left on device", "Disk quota exceeded", "File too large", "file write failed")
         reason = next((reason for reason in reasons if reason in str(error)), getattr(error, "strerror", None))
-        if reason is None or isinstance(error, InputError):
+        if reason is None:
+            raise
+        if isinstance(error, InputError):  # already explained, for a part of this
+            if discard:
+                remove(partial)
             raise
         free_gb = shutil.disk_usage(next(folder for folder in partial.parents if folder.exists())).free / 1e9
         if discard:

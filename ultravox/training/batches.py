@@ -36,7 +36,7 @@ class Example:
 class MicroBatch:
     """One forward and backward pass.
 
-    Predicted tokens come in this order: cross-entropy's, those with `cached_teacher` states, those that `teacher` gives.
+    Predicted tokens are in order: cross-entropy's, those with `cached_teacher` states, those that `teacher` gives.
     """
 
     student: TokenLayout

@@ -1,4 +1,4 @@
-"""Fuses the element-wise work of each layer with torch.compile."""
+"""Compiles the LLM's layers, which fuses their element-wise work and saves most of their Python."""
 
 import logging
 
@@ -13,17 +13,24 @@ log = logging.getLogger(__name__)
 _STEPS_TO_REPAY = 1000
 
 
-def wants_compiling(setting: bool | None, device: torch.device, steps: int) -> bool:
-    return device.type == "cuda" and steps >= _STEPS_TO_REPAY if setting is None else setting
+def wants_compiling(setting: bool | None, root: TrainingRoot, steps: int, processes: int) -> bool:
+    """Unasked, only where it has been measured: a dense 16-bit LLM on one GPU."""
+    if setting is not None:
+        return setting
+    model = root.model
+    dense = root.family is not None and not any(hasattr(part, "experts") for part in model.language_model.modules())
+    return (
+        model.device.type == "cuda"
+        and model.dtype != torch.float32
+        and dense
+        and processes == 1
+        and steps >= _STEPS_TO_REPAY
+    )
 
 
 def compile_layers(root: TrainingRoot) -> None:
-    """Norms and dense MLPs only: they take one tensor, so one graph serves every layer and every length."""
+    """Layer by layer, so that one graph serves every layer and every packed length."""
     for llm in (root.model.language_model, root.teacher):
         for layer in repeated_layers(llm) if llm is not None else []:
-            for name, part in layer.named_children():
-                # peft's switch for the teacher would cost a graph of its own for each setting.
-                plain = not any(hasattr(inner, "lora_A") or hasattr(inner, "experts") for inner in part.modules())
-                if plain and (name == "mlp" or "norm" in name):
-                    part.compile(dynamic=True)
-    log.info("The LLM's norms and MLPs are compiled, so the first steps are slow.")
+            layer.compile(dynamic=True)
+    log.info("The LLM's layers are compiled, so the first steps are slow.")

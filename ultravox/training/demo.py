@@ -40,7 +40,7 @@ def describe_result(folder: Path) -> str:
     shown = "".join(f"  said:  {row['reference']}\n  wrote: {row['prediction']}\n\n" for row in rows[:_SHOWN_SENTENCES])
     return (
         f"\nSentences that the model never heard:\n\n{shown}"
-        f"WER on all {scores['samples']}: {scores['wer']:.1%}\n\n"
+        f"WER on all {scores['samples']}: {scores['wer_raw']:.1%}\n\n"
         "The model knows only the demo's few dozen words, in three synthetic voices. With .venv active:\n"
         f"  Try a file:  ultravox infer --model {model} --audio {shlex.quote(str(CORPUS / 'example.opus'))}\n"
         "  Train on your own recordings (see docs/data.md):\n"

@@ -17,6 +17,7 @@ from ultravox.data.mix import Mix
 from ultravox.data.opening import open_sets
 from ultravox.data.settings import DatasetArgs, SetChoice
 from ultravox.data.skip_log import too_many_skipped
+from ultravox.evaluation.metrics import check_metric
 from ultravox.model.input_errors import InputError
 from ultravox.runtime.hardware import choose_dtype
 from ultravox.runtime.ranks import Ranks
@@ -92,6 +93,8 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
     train_sets = opened(settings.train_sets if settings.do_train else [], settings.train_dataset_args, "train")
     val_sets = opened(settings.val_sets, settings.val_dataset_args, "validation")
     eval_sets = opened(settings.eval_sets if settings.do_eval else [], settings.eval_dataset_args, "test")
+    for data_set in eval_sets:
+        check_metric(data_set.entry.eval_config)
     augmentations = read_augmentations(settings.train_augmentations, "train_augmentations")
     read_augmentations(settings.eval_augmentations, "eval_augmentations")
 

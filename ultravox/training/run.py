@@ -21,7 +21,7 @@ from ultravox.training.model_sizes import count
 from ultravox.training.planning import explained_memory_errors
 from ultravox.training.preparation import Preparation, prepare
 from ultravox.training.reporting import check_reporters
-from ultravox.training.scoring import score_final_model
+from ultravox.training.scoring import score_model
 from ultravox.training.session import Session, StopRequest, start_session
 from ultravox.training.settings import TrainSettings
 from ultravox.training.sharding import build_mesh, release_gathered
@@ -67,7 +67,7 @@ def train(settings: TrainSettings) -> int:
             log.info("Resuming from %s.", checkpoint)
             saving.restore_weights(session, checkpoint)
         _fill_cache(session, loaded)
-        if wants_compiling(settings.torch_compile, ranks.device, session.steps):
+        if wants_compiling(settings.torch_compile, root, session.steps, ranks.size):
             compile_layers(root)
         return _carry_out(session, prepared, checkpoint)
 
@@ -122,5 +122,9 @@ def _carry_out(session: Session, prepared: Preparation, checkpoint: Path | None)
         log.info("max_response_tokens cut %d of %d replies.", progress.cut_replies, progress.samples)
     log.info("Saved the model in %s.", session.folder)
     if prepared.eval_sets:
-        score_final_model(session, prepared.eval_sets)
+        results = score_model(
+            session.settings, session.root, session.maker.processor, ranks, prepared.eval_sets, session.folder
+        )
+        for name, scores in results.items():
+            session.report({f"eval/{name}/{key}": value for key, value in scores.items() if isinstance(value, float)})
     return 0

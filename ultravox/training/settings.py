@@ -166,7 +166,7 @@ class TrainSettings:
     gradient_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
     torch_compile: bool | None = None
-    """Compile the layers' element-wise work. Unset: on CUDA, for runs long enough to repay it."""
+    """Compile the LLM's layers. Unset: on one GPU, for runs of 1,000 steps or more."""
 
     exp_name: str | None = None
     """The run's name in W&B and in the default output_dir."""

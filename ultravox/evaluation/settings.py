@@ -1,0 +1,52 @@
+"""The options of `evaluate`. The docstrings are the text of `--help`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ultravox.cli.layered_settings import structured
+from ultravox.cli.value_checks import at_least
+from ultravox.data.settings import DatasetArgs, SetChoice, SetEntry
+from ultravox.model.input_errors import InputError
+
+
+@dataclass
+class EvaluateSettings:
+    """Evaluation keys. A --config_path file may be a training recipe, whose other keys are passed over."""
+
+    model: str = ""
+    """A run folder, a checkpoint folder or a Hub id."""
+    eval_sets: Sequence[SetChoice] = structured()
+    """The data to score: paths or names of sets."""
+    output_dir: str | None = None
+    """Where results.json and predictions.jsonl go. Unset: runs/evaluation."""
+    data_sets: Sequence[SetEntry] = structured()
+    """Named sets, with templates and an eval_config."""
+    eval_dataset_args: DatasetArgs = field(default_factory=DatasetArgs)
+    eval_augmentations: list[Any] = structured()
+    """Changes to the audio, each a name or '{name, p, ...}'."""
+    eval_batch_size: int = 16
+    """Rows per process at a time."""
+    eval_max_tokens: int = 256
+    """The longest reply."""
+    eval_temperature: float = 0.0
+    """Sampling temperature. 0 is greedy."""
+    seed: int = 42
+    """Seeds sampling and augmentation."""
+    data_type: str = "auto"
+    """auto, bfloat16, float16 or float32."""
+    device: str = "auto"
+    """auto, cpu, cuda or mps."""
+    use_fsdp: bool = False
+    """Shard the model over the processes."""
+    num_processes: int | None = None
+    """Processes that share the rows. Unset: one or, with use_fsdp, one per GPU or two on CPU."""
+    cache_dir: str | None = None
+    """Where row counts of streams are kept. Unset: ~/.cache/ultravox."""
+
+    def check(self) -> None:
+        if not (self.model and self.eval_sets):
+            raise InputError("Give --model and --eval_sets.")
+        at_least(1, self, "eval_batch_size", "eval_max_tokens", "num_processes")
+        at_least(0, self, "eval_temperature", "seed")
+        self.eval_dataset_args.check("eval_dataset_args")
