@@ -24,7 +24,7 @@ from ultravox.training.reporting import check_reporters
 from ultravox.training.scoring import score_model
 from ultravox.training.session import Session, StopRequest, start_session
 from ultravox.training.settings import TrainSettings
-from ultravox.training.sharding import build_mesh, release_gathered
+from ultravox.training.sharding import build_mesh, held_share, release_gathered
 from ultravox.training.step import StepRunner
 from ultravox.training.trainer import UltravoxTrainer, check_schedule
 from ultravox.training.training_root import TrainingRoot
@@ -85,6 +85,9 @@ def _load(
     sharded = settings.backend == "fsdp" and ranks.size > 1
     mesh = build_mesh(ranks, settings.fsdp_shard_size) if sharded else None
     root, loaded = assemble(settings, prepared.setup, ranks.device, mesh)
+    if sharded:
+        shares = ranks.gather(held_share(root))
+        log.info("The ranks hold from %.2f%% to %.2f%% of the weights each.", 100 * min(shares), 100 * max(shares))
     return root, StepRunner(ranks, collator, sharded, eot_weight), loaded
 
 

@@ -59,6 +59,12 @@ def shard(root: TrainingRoot, mesh: DeviceMesh) -> None:
         register_fsdp_forward_method(root, method)
 
 
+def held_share(root: nn.Module) -> float:
+    """How much of the sharded root's weights this rank stores."""
+    weights: list[Any] = list(root.parameters())
+    return sum(weight.to_local().numel() for weight in weights) / sum(weight.numel() for weight in weights)
+
+
 def release_gathered(root: nn.Module) -> None:
     """After a forward with no backward the root stays gathered, and its parameters are not the trained ones."""
     for module in root.modules():
