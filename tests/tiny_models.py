@@ -30,6 +30,7 @@ LLM_OPTIONS = {
         "layer_types": ["sliding_attention", "full_attention"],
         "final_logit_softcapping": 2.0,
     },
+    "gemma3": {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},  # with a vision tower
     "granite": {"logits_scaling": 3.0, "embedding_multiplier": 2.0, "attention_multiplier": 0.2},
     "cohere": {"logit_scale": 0.5},
     "gpt_neox": {"hidden_dropout": 0.5},  # not in the packed table
@@ -83,7 +84,12 @@ def save_llm(folder, family="llama", seed=0, dtype=torch.float32, **options):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
     sizes |= {"num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.2, "max_position_embeddings": 2048}
     tokens = {"vocab_size": len(tokenizer()), "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": None}
-    config = transformers.AutoConfig.for_model(family, **(sizes | tokens | LLM_OPTIONS[family] | options))
+    keys = sizes | tokens | LLM_OPTIONS[family] | options
+    if family == "gemma3":
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        keys = {"text_config": keys, "vision_config": vision | {"image_size": 16, "patch_size": 8}}
+        keys |= {"mm_tokens_per_image": 1, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(family, **keys)
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     # Sampling defaults, as instruct models have them, which must never apply unasked.

@@ -51,6 +51,8 @@ def assert_matches_reference(folder, manifest, options):
     before, after = runs.weights(folder / "checkpoint-1"), runs.weights(folder)
     for name in after:
         wanted = gradients[plain_name(name)]
+        if "vision_tower" in name:
+            continue  # adapters there match the targets, and no input reaches them
         assert wanted.any() or "k_proj.bias" in name, name
         torch.testing.assert_close(
             (before[name] - after[name]) / LR, wanted, rtol=1e-3, atol=2e-6 + 1e-4 * wanted.abs().max()

@@ -91,7 +91,12 @@ def test_a_million_rows_start_and_resume_within_30_seconds_and_500_mb(suffix, tm
 
 def test_memory_after_1000_steps_is_within_a_tenth_of_that_after_100(shared, tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4, "head_dim": 32, "vocab_size": 8192}
-    keys = {"text_model": tiny_models.save_llm(tmp_path / "llm", **sizes), "max_steps": 1000, "batch_size": 4, "lr": 1e-3}
+    keys = {
+        "text_model": tiny_models.save_llm(tmp_path / "llm", **sizes),
+        "max_steps": 1000,
+        "batch_size": 4,
+        "lr": 1e-3,
+    }
     result = runs.command("train", *runs.flags(tmp_path / "run", shared / "speech/an4/train.jsonl", **keys, **runs.KL))
     assert result.returncode == 0, result.stderr
     peaks = runs.figures(tmp_path / "run", "peak_memory_mb")

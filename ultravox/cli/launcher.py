@@ -23,11 +23,13 @@ def usable_cores() -> int:
 
 def started_by_launcher() -> bool:
     """Whether torchrun, accelerate, srun or `launch` made this process one of several ranks."""
-    return "RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1
+    return os.environ.keys() >= {"RANK", "WORLD_SIZE"} or int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1
 
 
 def exit_with_launcher() -> None:
     """A rank that outlived its launcher would go on holding the run folder and the device."""
+    if not os.environ.keys() & {_LAUNCHER_VARIABLE, "TORCHELASTIC_RUN_ID"}:
+        return  # the parent may be a shell that is free to exit, and Slurm ends its own tasks
     launcher = int(os.environ.get(_LAUNCHER_VARIABLE, os.getppid()))
 
     def watch() -> None:

@@ -74,7 +74,11 @@ class UltravoxConfig(transformers.PreTrainedConfig):
     @classmethod
     def read(cls, source: str, **hub_options: Any) -> "UltravoxConfig":
         """Like `from_pretrained`, with a clear error for anything that is not an Ultravox model."""
-        stored = cls._dict_from_json_file(read_config_file(source, "model", **hub_options))
+        file = read_config_file(source, "model", **hub_options)
+        try:
+            stored = cls._dict_from_json_file(file)
+        except ValueError as error:
+            raise InputError(f"{file} is not valid JSON: {error}.") from error
         if stored.get("model_type") != cls.model_type:
             raise InputError(f"'{source}' is a '{stored.get('model_type')}' model, not an Ultravox checkpoint.")
         return cls(**stored)

@@ -70,6 +70,12 @@ def _adopt_slurm_variables() -> None:
 
 def join_ranks(device_type: str) -> Ranks:
     """Join the ranks that a launcher started, or stand alone."""
+    for name in ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED", "ACCELERATE_MIXED_PRECISION"):
+        if os.environ.get(name, "no").lower() not in ("no", "false", "0"):
+            raise InputError(
+                f"accelerate's config sets {name}, which would wrap the model a second time. Launch with "
+                "`accelerate launch --multi_gpu --mixed_precision no`, and use the keys use_fsdp and data_type."
+            )
     if not started_by_launcher():
         return Ranks(torch.device(device_type, 0) if device_type == "cuda" else torch.device(device_type))
     if "RANK" not in os.environ:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,17 +23,29 @@ def cross_entropy(targets: torch.Tensor) -> ChunkLoss:
     return loss
 
 
-def kl_per_token(student_logits: torch.Tensor, teacher_logits: torch.Tensor, temperature: float) -> torch.Tensor:
-    teacher = F.log_softmax(teacher_logits.float() / temperature, dim=-1)
-    student = F.log_softmax(student_logits.float() / temperature, dim=-1)
-    return (teacher.exp() * (teacher - student)).sum(-1)
+class _Divergence(torch.autograd.Function):
+    """KL(teacher || student) per token. Its gradient has a closed form, which saves half the passes over the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, student_logits: torch.Tensor, teacher_logits: torch.Tensor, temperature: float) -> Any:
+        teacher = F.log_softmax(teacher_logits.float() / temperature, dim=-1)
+        student = F.log_softmax(student_logits.float() / temperature, dim=-1)
+        wanted = teacher.exp()
+        divergence = teacher.sub_(student).mul_(wanted).sum(-1)
+        ctx.temperature = temperature
+        ctx.save_for_backward(student.exp_().sub_(wanted))
+        return divergence
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> Any:
+        return ctx.saved_tensors[0] * (upstream / ctx.temperature)[..., None], None, None
 
 
 def distillation(teacher_states: torch.Tensor, teacher_head: Head, temperature: float) -> ChunkLoss:
     def loss(logits: torch.Tensor, part: slice) -> torch.Tensor:
         with torch.no_grad():
             teacher_logits = teacher_head(teacher_states[part])
-        return kl_per_token(logits, teacher_logits, temperature)
+        return _Divergence.apply(logits, teacher_logits, temperature)
 
     return loss
 

@@ -201,7 +201,7 @@ def current_layout(settings: TrainSettings, device: str, processes: int, machine
         dtype_bytes=getattr(torch, settings.data_type).itemsize,
         processes=processes,
         shard_size=shard_size if settings.backend in ("fsdp", "xla") else 1,
-        max_batch_tokens=settings.max_batch_tokens,
+        max_batch_tokens=settings.pass_token_limit(device),
         checkpointing=settings.gradient_checkpointing,
     )
 

@@ -107,7 +107,7 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
     collator = Collator(
         packed=packed_family(setup.config.text_config) is not None and settings.backend != "xla",
         passes=settings.grad_accum_steps,
-        max_tokens=settings.max_batch_tokens,
+        max_tokens=settings.pass_token_limit(ranks.device.type),
         multiple_of=_CPU_16_BIT_LENGTH_STEP if ranks.device.type == "cpu" and dtype != torch.float32 else 1,
     )
     maker = ExampleMaker(processor, tokenizer, collator, settings.seed, augmentations, settings.max_dropped_frames)

@@ -122,7 +122,7 @@ class TrainSettings:
     grad_accum_steps: int = 1
     """Batches per optimizer step."""
     max_batch_tokens: int | None = None
-    """Split a batch into passes of at most this many tokens, to bound memory. The gradient is the same."""
+    """Split a batch into passes of at most this many tokens, with the same gradient. Unset: 1280 on CPU, else no limit."""
     max_steps: int = 0
     """Optimizer steps. 0 or -1: use num_epochs."""
     num_epochs: float = 1.0
@@ -195,6 +195,10 @@ class TrainSettings:
 
     def loss_of(self, choice: SetChoice) -> str:
         return choice.loss_function or self.loss_config.loss_function
+
+    def pass_token_limit(self, device_type: str) -> int | None:
+        # A CPU is at full speed well below this, so a larger pass would only take memory.
+        return self.max_batch_tokens or (1280 if device_type == "cpu" else None)
 
     @property
     def distils(self) -> bool:
