@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import av
-import librosa
 import numpy as np
+from librosa.effects import trim
 
 from ultravox.preparing.speak import DEFAULT_VOICES, load_voice, speak
 
@@ -40,7 +40,7 @@ def split_sentences() -> dict[str, list[str]]:
 
 def say(voice: Any, sentence: str, slowness: float) -> np.ndarray:
     samples = speak(voice, sentence.capitalize() + ".", length_scale=slowness)
-    return librosa.effects.trim(samples, top_db=45, frame_length=512, hop_length=160)[0]
+    return trim(samples, top_db=45, frame_length=512, hop_length=160)[0]
 
 
 def write_opus(path: Path, samples: np.ndarray) -> None:

@@ -49,7 +49,8 @@ sys.modules.update(dict.fromkeys(["av", "datasets", "jiwer", "librosa", "peft", 
 import ultravox.bench, ultravox.benchmark.one_scenario
 from ultravox.benchmark.synthetic import run_synthetic
 keys = json.loads(sys.argv[1])
-print([run_synthetic(keys | {"cache": cache}, fast)["final_loss"] for fast, cache in ((0, False), (1, False), (1, True))])
+paths = (False, False), (True, False), (True, True)
+print([run_synthetic(keys | {"cache": cache}, fast)["final_loss"] for fast, cache in paths])
 """
 
 

@@ -107,7 +107,8 @@ def test_a_template_that_drops_tool_calls_is_refused():
 @pytest.mark.parametrize(
     "template",
     [
-        "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}",
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}",
         tiny_models.CHAT_TEMPLATE + "{% if add_generation_prompt %}<think></think>{% endif %}",
     ],
 )

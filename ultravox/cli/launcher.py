@@ -63,7 +63,12 @@ def launch(python_arguments: Sequence[str], count: int) -> int:
             )
             for rank in range(count)
         ]
-        previous = signal.signal(signal.SIGTERM, lambda *_: [process.terminate() for process in ranks])
+
+        def pass_on(*_: object) -> None:
+            for process in ranks:
+                process.terminate()
+
+        previous = signal.signal(signal.SIGTERM, pass_on)
         try:
             return _supervise(ranks, errors)
         finally:

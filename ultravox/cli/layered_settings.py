@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import operator
 from collections.abc import Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -30,7 +31,7 @@ def _flag_value(text: str) -> Any:
 
 def structured(default_factory: Any = list) -> Any:
     """A field whose flag takes plain words or YAML, such as `a.jsonl '{name: b.jsonl, weight: 2}'`."""
-    shape = {"nargs": "*"} if default_factory is list else {}
+    shape: dict[str, Any] = {"nargs": "*"} if default_factory is list else {}
     return simple_parsing.field(default_factory=default_factory, type=_flag_value, metavar="YAML", **shape)
 
 
@@ -82,12 +83,10 @@ def read_layers(settings_class: Any, argv: Sequence[str], program: str, descript
     layers += [_nested(group, getattr(parsed, f"whole_{group}")) for group in groups]
     for name in given:
         if known.get(name) is False:
-            value = parsed.settings
-            for part in name.split("."):
-                value = getattr(value, part)
-            if isinstance(value, list):
-                value = [item for entry in value for item in (entry if isinstance(entry, list) else [entry])]
-            layers.append(_nested(name, value))
+            setting = operator.attrgetter(name)(parsed.settings)
+            if isinstance(setting, list):
+                setting = [item for entry in setting for item in (entry if isinstance(entry, list) else [entry])]
+            layers.append(_nested(name, setting))
     return merge(*layers)
 
 

@@ -98,7 +98,7 @@ class ChatTokenizer:
         for index, turn in enumerate(conversation.turns):
             if turn["role"] == "assistant" and index > 0:
                 opening = self._encode(self.chat.render(conversation.turns[:index], conversation.tools))
-                start = len(os.path.commonprefix([opening, ids]))  # type: ignore[list-item]
+                start = len(os.path.commonprefix([opening, ids]))
                 if self.end_of_turn_id not in ids[start:]:
                     raise InputError("all_assistant needs a chat template that ends each reply with a special token.")
                 end = ids.index(self.end_of_turn_id, start)

@@ -39,7 +39,7 @@ class Transcriber:
         return [text.strip() for text in self.processor.batch_decode(ids, skip_special_tokens=True)]
 
     def __call__(self, clips: list[np.ndarray]) -> list[str]:
-        texts = {}
+        texts: dict[int, str] = {}
         for long in (False, True):
             if indices := [index for index, clip in enumerate(clips) if (len(clip) > _WINDOW_SAMPLES) == long]:
                 texts.update(zip(indices, self._batch([clips[index] for index in indices], long), strict=True))

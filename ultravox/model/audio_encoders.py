@@ -73,7 +73,7 @@ def encode_padded_whisper(
     hidden = F.gelu(encoder.conv1(mels)) * (time < lengths[:, None])[:, None]
     hidden = F.gelu(encoder.conv2(hidden)).transpose(1, 2)
     frames = hidden.shape[1]
-    hidden = hidden + encoder.embed_positions.weight[:frames]
+    hidden = hidden + encoder.embed_positions.weight[:frames].to(hidden.dtype)
     allowed = (time[:frames] < ((lengths + 1) // 2)[:, None])[:, None, None, :]
     if latency_block_size is not None:
         allowed = allowed & latency_mask(frames, latency_block_size, mels.device)

@@ -78,7 +78,7 @@ class UltravoxModel(transformers.PreTrainedModel):
         )
 
     @classmethod
-    def from_pretrained(  # type: ignore[override]
+    def from_pretrained(
         cls, pretrained_model_name_or_path: str | os.PathLike[str], config: Any = None, **kwargs: Any
     ) -> "UltravoxModel":
         """Load a checkpoint. The stock loader is not used, as it would re-initialise the backbones as missing."""
@@ -146,7 +146,7 @@ class UltravoxModel(transformers.PreTrainedModel):
             if file.name != "__init__.py":
                 shutil.copyfile(file, Path(folder) / file.name)
 
-    def save_pretrained(self, save_directory: Any, is_main_process: bool = True, **kwargs: Any) -> None:  # type: ignore[override]
+    def save_pretrained(self, save_directory: Any, is_main_process: bool = True, **kwargs: Any) -> None:
         super().save_pretrained(save_directory, is_main_process, **{**kwargs, "save_original_format": False})
         if is_main_process:
             self.save_definition(save_directory)

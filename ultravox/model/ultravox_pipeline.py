@@ -59,7 +59,7 @@ class UltravoxPipeline(transformers.Pipeline):
     model: UltravoxModel
     processor: UltravoxProcessor
 
-    def __call__(self, inputs: Any, *args: Any, batch_size: int | None = None, **kwargs: Any) -> Any:  # type: ignore[override]
+    def __call__(self, inputs: Any, *args: Any, batch_size: int | None = None, **kwargs: Any) -> Any:
         # Batches are made here because the stock collator cannot pad a varying number of audio chunks.
         requests = inputs if isinstance(inputs, list) else [inputs]
         size = batch_size or self._batch_size or 1

@@ -72,7 +72,7 @@ class UltravoxProcessor(transformers.ProcessorMixin):
         return cls(load_feature_extractor(config), tokenizer, config)
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> "UltravoxProcessor":  # type: ignore[override]
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> "UltravoxProcessor":
         source, hub_options = str(pretrained_model_name_or_path), hub_options_of(kwargs)
         config = UltravoxConfig.read(source, **hub_options)
 
@@ -89,7 +89,7 @@ class UltravoxProcessor(transformers.ProcessorMixin):
             extractor = load_feature_extractor(config)
         return cls(extractor, load_tokenizer(source, config, **hub_options), config)
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:  # type: ignore[override]
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
         self.tokenizer.save_pretrained(save_directory)
         self.audio_processor.save_pretrained(save_directory)
         pointer = {"processor_class": "UltravoxProcessor", "auto_map": {"AutoProcessor": AUTO_MAP["AutoProcessor"]}}
@@ -118,7 +118,7 @@ class UltravoxProcessor(transformers.ProcessorMixin):
     def token_count(self, chunk: torch.Tensor) -> int:
         return -(-frame_count(self.config.audio_config, chunk.shape[1]) // self.config.stack_factor)
 
-    def __call__(  # type: ignore[override]
+    def __call__(
         self,
         text: str | Sequence[str],
         audios: Sequence[Any] | None = None,

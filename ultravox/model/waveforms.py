@@ -157,7 +157,8 @@ def _decode(container: Any, start: float, end: float) -> tuple[np.ndarray, int]:
     seeking = start > _SEEK_MARGIN_SECONDS
     if seeking:
         container.seek(origin + int((start - _SEEK_MARGIN_SECONDS) / stream.time_base), stream=stream)
-    blocks, first, position, rate = [], 0, 0, stream.rate or SAMPLE_RATE
+    blocks: list[np.ndarray] = []
+    first, position, rate = 0, 0, stream.rate or SAMPLE_RATE
     for frame in container.decode(stream):
         if not blocks:
             rate = frame.sample_rate

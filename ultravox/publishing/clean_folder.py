@@ -68,7 +68,7 @@ def export(source: str, folder: Path) -> None:
     processor = UltravoxProcessor.from_pretrained(source)
     # In fp32, so that merging does not round small updates away before the one rounding at load.
     model = UltravoxModel.from_pretrained(source, dtype=torch.float32)
-    model.compute_dtype = processor.config.dtype or torch.float32  # type: ignore[assignment]
+    model.compute_dtype = processor.config.dtype or torch.float32
     merge_adapters(model)
     _embed_local_backbones(model.config)
     partial = folder.with_name(folder.name + PARTIAL_SUFFIX)

@@ -35,7 +35,7 @@ class Journal:
             self._file.close()
             raise InputError(f"{path} is unfinished work on other input or options. Restore them, or delete it.")
         # A kill may have cut the last line.
-        self._file.truncate(len(header) + sum(sizes) if first == header else 0)  # type: ignore[arg-type]
+        self._file.truncate(len(header) + sum(sizes) if first == header else 0)
         if first != header:
             self._file.write(header)
         self.batches_done = len(sizes)

@@ -57,7 +57,7 @@ def find_damage(checkpoint: Path) -> str | None:
 
 def newest_whole(run_folder: Path) -> tuple[Path | None, list[Path]]:
     """The newest whole checkpoint, and the damaged ones that are newer."""
-    damaged = []
+    damaged: list[Path] = []
     for step in reversed(checkpoint_steps(run_folder)):
         checkpoint = checkpoint_path(run_folder, step)
         if (damage := find_damage(checkpoint)) is None:

@@ -162,7 +162,7 @@ class MemoryPlan:
 
     def _changes(self, layout: Layout) -> Iterator[tuple[list[str], Layout]]:
         """Changes from the least to the most intrusive: first those that leave the result as it is."""
-        bases = [([], layout)]
+        bases: list[tuple[list[str], Layout]] = [([], layout)]
         if layout.shard_size < layout.processes:
             flags = ["--use_fsdp", f"--fsdp_shard_size {layout.processes}"]
             bases.append((flags, dataclasses.replace(layout, shard_size=layout.processes)))

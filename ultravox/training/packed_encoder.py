@@ -31,7 +31,7 @@ def encode_packed_whisper(
     )
     hidden = F.gelu(encoder.conv1(mels[None])) * real_columns
     hidden = F.gelu(encoder.conv2(hidden))[0].T[frame_columns]
-    hidden = (hidden + encoder.embed_positions(frame_positions))[None]
+    hidden = (hidden + encoder.embed_positions(frame_positions).to(hidden.dtype))[None]
     layout = ChunkLayout(counts.tolist(), latency_block_size, device)
     for layer in encoder.layers:
         hidden = layer(hidden, None, packed_layout=layout)

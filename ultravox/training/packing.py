@@ -52,8 +52,8 @@ def shared_prefixes(rows: list[np.ndarray]) -> list[tuple[int, ...]]:
     for head in heads:
         uses[head] += 1
     unique = [head for head in heads if uses[head] == 1]
-    common = tuple(os.path.commonprefix(unique)) if len(unique) > 1 else ()  # type: ignore[type-var]
-    return [head if uses[head] > 1 else common for head in heads]  # type: ignore[misc]
+    common = tuple(os.path.commonprefix(unique)) if len(unique) > 1 else ()
+    return [head if uses[head] > 1 else common for head in heads]
 
 
 def pack(sequences: list[TokenSequence], prefixes: list[tuple[int, ...]], multiple_of: int = 1) -> TokenLayout:

@@ -65,7 +65,8 @@ def refuse_used_folder(folder: Path, resume: bool) -> None:
 
 
 def result_identity(settings: TrainSettings, derived: dict[str, Any]) -> dict[str, Any]:
-    values, identity = dataclasses.asdict(settings), {}
+    values = dataclasses.asdict(settings)
+    identity: dict[str, Any] = {}
     for key in _RESULT_KEYS:
         if dataclasses.is_dataclass(getattr(settings, key)):
             identity |= {f"{key}.{name}": value for name, value in values[key].items()}

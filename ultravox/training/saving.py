@@ -66,7 +66,7 @@ def write_optimizer(session: Session, optimizer: Any, checkpoint: Path) -> None:
 def restore_optimizer(session: Session, optimizer: Any, checkpoint: Path) -> None:
     """Only its per-weight state: the settings give the rest, and the step gives the learning rate."""
     release_gathered(session.root)
-    whole_state = get_optimizer_state_dict(session.root, optimizer)
+    whole_state: dict[str, Any] = get_optimizer_state_dict(session.root, optimizer)
     whole_state["state"] = _readable(whole_state["state"])
     distributed_checkpoint.load({"state": whole_state["state"]}, **_options(session, checkpoint))
     set_optimizer_state_dict(session.root, optimizer, whole_state)

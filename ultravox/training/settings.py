@@ -122,7 +122,7 @@ class TrainSettings:
     grad_accum_steps: int = 1
     """Batches per optimizer step."""
     max_batch_tokens: int | None = None
-    """Split a batch into passes of at most this many tokens, with the same gradient. Unset: 1280 on CPU, else no limit."""
+    """Split a batch into passes of at most this many tokens; the gradient is the same. Unset: 1280 on CPU."""
     max_steps: int = 0
     """Optimizer steps. 0 or -1: use num_epochs."""
     num_epochs: float = 1.0

@@ -69,7 +69,7 @@ def install_shards(root: nn.Module, shards: dict[str, torch.Tensor], device: tor
             return weight.data
         local = shards.pop(plain_name(name), None)
         local = torch.zeros(weight.to_local().shape, device=device) if local is None else local
-        layout = {"shape": weight.shape, "stride": weight.stride()}
+        layout: dict[str, Any] = {"shape": weight.shape, "stride": weight.stride()}
         return DTensor.from_local(local.to(weight.dtype), weight.device_mesh, weight.placements, **layout)
 
     _replace_parameters(root, stored)
