@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import tempfile
@@ -20,6 +21,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).pare
 @pytest.fixture(scope="session", autouse=True)
 def scratch_folders(tmp_path_factory):
     os.environ["ULTRAVOX_TINY_MODELS"] = str(tmp_path_factory.mktemp("backbones"))
+    gc.freeze()  # the Trainer collects garbage at every start, which is slow over all that the tests import
 
 
 @pytest.fixture(scope="session")

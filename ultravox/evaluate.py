@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ultravox.cli.launcher import exit_with_launcher, launch, started_by_launcher
 from ultravox.cli.layered_settings import read_layers
 from ultravox.cli.processes import processes_to_start
-from ultravox.cli.terminal import run_command
+from ultravox.cli.terminal import heavy_imports, run_command
 from ultravox.cli.typed_values import convert
 from ultravox.evaluation.settings import EvaluateSettings
 from ultravox.training.settings import TrainSettings
@@ -24,7 +24,8 @@ def main(argv: Sequence[str]) -> int:
     if started_by_launcher():
         exit_with_launcher()
 
-    from ultravox.training.scoring import evaluate
+    with heavy_imports():
+        from ultravox.training.scoring import evaluate
 
     evaluate(settings)
     return 0

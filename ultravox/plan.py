@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ultravox.cli.layered_settings import read_layers
 from ultravox.cli.processes import processes_to_start
-from ultravox.cli.terminal import run_command
+from ultravox.cli.terminal import heavy_imports, run_command
 from ultravox.cli.typed_values import convert
 from ultravox.cli.value_checks import at_least
 from ultravox.cli.yaml_files import merge
@@ -30,7 +30,8 @@ def main(argv: Sequence[str]) -> None:
     at_least(0.1, settings, "device_memory_gb")
     processes = settings.num_processes or processes_to_start(settings.backend, None, settings.device)
 
-    from ultravox.training.planning import describe_run
+    with heavy_imports():
+        from ultravox.training.planning import describe_run
 
     print(describe_run(settings, processes, settings.device_memory_gb))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from ultravox.cli.launcher import exit_with_launcher, launch, started_by_launcher
 from ultravox.cli.layered_settings import read_layers
 from ultravox.cli.processes import processes_to_start
-from ultravox.cli.terminal import run_command
+from ultravox.cli.terminal import heavy_imports, run_command
 from ultravox.cli.typed_values import convert
 from ultravox.cli.yaml_files import merge
 from ultravox.model.input_errors import InputError
@@ -40,7 +40,8 @@ def main(argv: Sequence[str]) -> int:
     # transformers moves to XLA whenever torch_xla can be imported.
     os.environ["USE_TORCH_XLA"] = str(int(settings.backend == "xla"))
 
-    from ultravox.training.run import train
+    with heavy_imports():
+        from ultravox.training.run import train
 
     status = train(settings)
     if is_demo and status == 0 and settings.do_eval and settings.eval_sets and os.environ.get("RANK", "0") == "0":

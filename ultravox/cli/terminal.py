@@ -1,10 +1,12 @@
 """How every command talks to the terminal: one log, and one message for a user's mistake."""
 
+import contextlib
+import gc
 import logging
 import os
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ultravox.model.input_errors import InputError
@@ -28,6 +30,20 @@ def configure_output() -> None:
     log.handlers = [logging.StreamHandler()]
     log.setLevel(logging.INFO if first_rank else logging.ERROR)
     log.propagate = False
+
+
+@contextlib.contextmanager
+def heavy_imports() -> Iterator[None]:
+    """Importing torch and transformers makes many lasting objects, which the collector would keep scanning."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _report(message: str) -> None:
