@@ -80,6 +80,11 @@ def test_transcripts_stay_the_text_that_was_written(name, content, tmp_path):
     assert found[3].clips[0].file == str(tmp_path / "3.wav")
 
 
+def test_a_no_break_space_is_a_space(tmp_path):
+    (tmp_path / "a.csv").write_text("audio,text\n0.wav,go\xa0up\xa0\n", encoding="utf-8")
+    assert conversations(tmp_path / "a.csv")[0].transcripts == ["go up"]
+
+
 def test_common_voices_unbalanced_quotes_are_text(tmp_path):
     (tmp_path / "train.tsv").write_text(
         'path\tsentence\na.mp3\t"Go, he said\nb.mp3\tand "left".\nc.mp3\t"Stop," I said\n'

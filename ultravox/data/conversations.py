@@ -37,7 +37,8 @@ def _text(value: Any, column: str) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float) or value != value:
         raise InputError(f"'{column}' must be text, not {value!r:.60}.")
     try:
-        return str(value).strip().encode().decode()
+        # Spreadsheets and web pages leave no-break spaces, which tokenize as other words.
+        return str(value).replace("\xa0", " ").strip().encode().decode()
     except UnicodeEncodeError as error:
         raise InputError(f"'{column}' holds half of a Unicode character.") from error
 
