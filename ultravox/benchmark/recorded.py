@@ -12,7 +12,7 @@ from ultravox.benchmark.timeline import Timeline, figures, operations_per_row
 from ultravox.cli.typed_values import convert
 from ultravox.cli.yaml_files import merge, read_yaml
 from ultravox.model.input_errors import InputError
-from ultravox.runtime.hardware import choose_device, reuse_freed_memory
+from ultravox.runtime.hardware import choose_device, tune_allocator
 from ultravox.runtime.ranks import Ranks, join_ranks
 from ultravox.training.assembly import assemble
 from ultravox.training.model_sizes import empty_model
@@ -41,7 +41,7 @@ def _time_plain(settings: TrainSettings, prepared: Preparation, ranks: Ranks) ->
     mix = prepared.mix
     if mix is None or settings.grad_accum_steps > 1 or len({data_set.loss_function for data_set in mix.sets}) > 1:
         raise InputError("The baseline trains with one loss and no accumulation.")
-    reuse_freed_memory()
+    tune_allocator(settings.backend == "fsdp")
     sharded = settings.backend == "fsdp" and ranks.size > 1
     mesh = build_mesh(ranks, settings.fsdp_shard_size) if sharded else None
     root: Any = assemble(settings, prepared.setup, ranks.device, mesh, BaselineRoot)[0].train()

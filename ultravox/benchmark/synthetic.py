@@ -20,7 +20,7 @@ from ultravox.data.settings import DISTILLATION, loss_name
 from ultravox.data.tokenization import AUDIO_ID, END_OF_TURN, LOSS, TokenizedChat, TokenSequence
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.model.ultravox_model import UltravoxModel
-from ultravox.runtime.hardware import choose_device, choose_dtype, reuse_freed_memory
+from ultravox.runtime.hardware import choose_device, choose_dtype, tune_allocator
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.batches import AudioChunk, Collator, Example, RankBatch
 from ultravox.training.compiling import compile_layers
@@ -129,7 +129,7 @@ def run_synthetic(keys: dict[str, Any], fast: bool) -> dict[str, Any]:
     dtype = choose_dtype(settings.data_type, ranks.device.type)
     shapes = {"text_config": settings.text_config, "audio_config": settings.audio_config}
     config = UltravoxConfig(**shapes, hidden_size=settings.projector_hidden_size, projector_ln_mid=True, dtype=dtype)
-    reuse_freed_memory()
+    tune_allocator()
     torch.manual_seed(0)
     with ranks.device:
         model = UltravoxModel(config)

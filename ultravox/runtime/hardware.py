@@ -47,12 +47,15 @@ def choose_dtype(wanted: str, device_type: str) -> torch.dtype:
     return getattr(torch, wanted)
 
 
-def reuse_freed_memory() -> None:
-    """By default glibc returns each large tensor to the kernel, and every step then pays to fault it in again."""
+def tune_allocator(sharded: bool = False) -> None:
+    """glibc returns large tensors to the kernel, and every step pays to fault them in again, so have it keep them.
+
+    Not under FSDP: activations settle in the holes that gathered layers leave, until the heap is as large as the LLM.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        libc.mallopt(_M_MMAP_THRESHOLD, 256 << 10 if sharded else 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 16 << 20 if sharded else 1 << 30)
 
 
 def peak_memory_mb(device: torch.device) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ultravox.model.input_errors import InputError
-from ultravox.runtime.hardware import choose_device, reuse_freed_memory
+from ultravox.runtime.hardware import choose_device, tune_allocator
 from ultravox.runtime.ranks import Ranks, join_ranks
 from ultravox.training import run_folder, saving
 from ultravox.training.assembly import assemble
@@ -40,7 +40,7 @@ def train(settings: TrainSettings) -> int:
     """Returns the exit status: 0, or STOPPED_STATUS if SIGTERM ended the run early."""
     check_schedule(settings)
     check_reporters(settings)
-    reuse_freed_memory()
+    tune_allocator(settings.backend == "fsdp")
     ranks = join_xla() if settings.backend == "xla" else join_ranks(choose_device(settings.device))
     if settings.num_processes not in (None, ranks.size):
         raise InputError(f"num_processes is {settings.num_processes}, but the launcher started {ranks.size}.")

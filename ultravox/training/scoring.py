@@ -12,7 +12,7 @@ from ultravox.evaluation.settings import EvaluateSettings
 from ultravox.inference.responder import Responder
 from ultravox.model.input_errors import InputError
 from ultravox.model.ultravox_processing import UltravoxProcessor
-from ultravox.runtime.hardware import choose_device, choose_dtype, reuse_freed_memory
+from ultravox.runtime.hardware import choose_device, choose_dtype, tune_allocator
 from ultravox.runtime.ranks import Ranks, join_ranks
 from ultravox.training.assembly import assemble
 from ultravox.training.model_setup import set_up_model, set_up_processor
@@ -49,7 +49,7 @@ def evaluate(settings: EvaluateSettings) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot use output_dir {folder}: {error.strerror}.") from error
-    reuse_freed_memory()
+    tune_allocator(settings.use_fsdp)
     ranks, frozen = join_ranks(choose_device(settings.device)), TrainSettings(model_load_dir=settings.model)
     setup = set_up_model(frozen, choose_dtype(settings.data_type, ranks.device.type))
     processor, _ = set_up_processor(frozen, setup)
