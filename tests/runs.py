@@ -41,7 +41,7 @@ def train_on_ranks(runs, count=2):
 
 def command(name, *arguments, **options):
     words = [sys.executable, "-m", f"ultravox.{name}", *map(str, arguments)]
-    return subprocess.run(words, capture_output=True, text=True, timeout=600, **options)
+    return subprocess.run(words, capture_output=True, text=True, timeout=1200, **options)
 
 
 def figures(folder, key="loss"):

@@ -27,7 +27,6 @@ defaults:
 scenarios:
   - {name: baseline, path: baseline}
   - {name: fast}
+  - {name: fast in small passes, max_batch_tokens: 768}
   - {name: fast uncached, cache: false}
-  - {name: compiled, torch_compile: true}
-  - {name: compiled uncached, torch_compile: true, cache: false}
-  - {name: compiled in two passes, torch_compile: true, max_batch_tokens: 1280}
+  - {name: fast compiled, torch_compile: true}

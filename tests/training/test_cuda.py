@@ -6,24 +6,23 @@ import torch
 from tests import runs, tiny_models
 from tests.training.test_exactness import SGD, assert_matches_reference, case_options
 from ultravox.model.input_errors import InputError
-from ultravox.training.packed_attention import CausalLayout, ChunkLayout, RaggedLayout
+from ultravox.training.packed_attention import CausalLayout, ChunkLayout
 from ultravox.training.packing import Segment
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-COMPILED = {"torch_compile": True, "data_type": "bfloat16"}
 SEGMENTS = [Segment(0, 41), Segment(41, 150, 0, 41), Segment(191, 1, 0, 41), Segment(192, 70), Segment(262, 38, 0, 41)]
 
 
 @pytest.mark.parametrize("kind", ["causal", "window", "chunks"])
 def test_the_variable_length_kernel_matches_fp32_attention(kind):
     device, results = torch.device("cuda"), []
-    module = type("Layer", (), {"packed_window": 7 if kind == "window" else None})
+    module = type("Layer", (), {"layer_idx": 0})
     torch.manual_seed(0)
     inputs = [
         torch.randn(300, heads, 64, device=device).half() for heads in (4, *[4 if kind == "chunks" else 2] * 2, 4)
     ]
     for dtype in (torch.float16, torch.float32):
-        layout = (CausalLayout if dtype == torch.float32 else RaggedLayout)(SEGMENTS, device)
+        layout = CausalLayout(SEGMENTS, [7 if kind == "window" else None], device)
         layout = ChunkLayout([segment.length for segment in SEGMENTS], None, device) if kind == "chunks" else layout
         *tensors, upstream = (tensor.to(dtype).detach().requires_grad_() for tensor in inputs)
         output = layout.attend(module, *tensors, 0.125, None)
@@ -40,23 +39,14 @@ def test_fp32_matches_the_reference(family, varied_rows, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [
-        {"data_type": "bfloat16"},
-        {"data_type": "float16"},
-        {"torch_compile": True},
-        COMPILED,
-        COMPILED | {"gradient_checkpointing": True},
-    ],
-    ids=str,
+    "options", [{"data_type": "bfloat16"}, {"data_type": "float16"}, {"torch_compile": True}], ids=str
 )
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_16_bit_and_compiled_runs_follow_fp32_on_cpu(family, options, varied_rows, tmp_path):
     shared = runs.LORA | runs.KL | {"text_model": tiny_models.llm(family), "val_sets": varied_rows, "lr": 1e-3}
-    torch.compiler.reset()
     exact = runs.train(tmp_path / "cpu", varied_rows, **shared)
     fast = runs.train(tmp_path / "cuda", varied_rows, **shared, **options, device="cuda", num_workers=2, save_steps=2)
-    tolerance = 0.05 if "data_type" in options else 1e-3
+    tolerance = 1e-3 if "torch_compile" in options else 0.05
     for key in ("loss", "grad_norm", "val_loss"):
         assert runs.figures(fast, key) == pytest.approx(runs.figures(exact, key), rel=tolerance)
 

@@ -1,36 +1,20 @@
-"""Compiles the LLM's layers, which fuses their element-wise work and saves most of their Python."""
+"""Fuses the element-wise work of each layer with torch.compile."""
 
 import logging
-
-import torch
 
 from ultravox.training.sharding import repeated_layers
 from ultravox.training.training_root import TrainingRoot
 
 log = logging.getLogger(__name__)
 
-# Compiling takes about half a minute, which a shorter run would not win back. See docs/performance.md.
-_STEPS_TO_REPAY = 1000
-
-
-def wants_compiling(setting: bool | None, root: TrainingRoot, steps: int, processes: int) -> bool:
-    """Unasked, only where it has been measured: a dense 16-bit LLM on one GPU."""
-    if setting is not None:
-        return setting
-    model = root.model
-    dense = root.family is not None and not any(hasattr(part, "experts") for part in model.language_model.modules())
-    return (
-        model.device.type == "cuda"
-        and model.dtype != torch.float32
-        and dense
-        and processes == 1
-        and steps >= _STEPS_TO_REPAY
-    )
-
 
 def compile_layers(root: TrainingRoot) -> None:
-    """Layer by layer, so that one graph serves every layer and every packed length."""
+    """Norms and dense MLPs only: they take one tensor, so one graph serves every layer and every length."""
     for llm in (root.model.language_model, root.teacher):
         for layer in repeated_layers(llm) if llm is not None else []:
-            layer.compile(dynamic=True)
-    log.info("The LLM's layers are compiled, so the first steps are slow.")
+            for name, part in layer.named_children():
+                # peft's switch for the teacher would cost a graph of its own for each setting.
+                plain = not any(hasattr(inner, "lora_A") or hasattr(inner, "experts") for inner in part.modules())
+                if plain and (name == "mlp" or "norm" in name):
+                    part.compile(dynamic=True)
+    log.info("The LLM's norms and MLPs are compiled, so the first steps are slow.")

@@ -19,10 +19,10 @@ _GROUP_LENGTH_SHARE = 0.75
 _MAX_EXPLICIT_KEYS = 512
 
 
-def has_flash_kernel(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
-    if device.type != "cuda" or dtype == torch.float32 or head_width > 256 or head_width % 8:
+def _has_flash_kernel(query: torch.Tensor) -> bool:
+    if not query.is_cuda or query.dtype == torch.float32 or query.shape[-1] > 256 or query.shape[-1] % 8:
         return False
-    return torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.cuda.get_device_capability(query.device)[0] >= 8
 
 
 def _boundaries(lengths: list[int], device: torch.device) -> torch.Tensor:
@@ -46,34 +46,23 @@ class _Group:
     distance: torch.Tensor  # (segments, 1, queries, keys): how far each key lies before each query
 
 
-class RaggedLayout:
-    """For the GPU's variable-length kernel, which gets each segment's keys with a copy of its prefix's.
-
-    It holds only tensors and numbers, so that torch.compile can trace a whole layer through it.
-    """
-
-    def __init__(self, segments: list[Segment], device: torch.device) -> None:
-        queries, keys = [segment.length for segment in segments], [segment.keys() for segment in segments]
-        counts = [len(indices) for indices in keys]
-        self.keys = torch.from_numpy(np.concatenate(keys)).to(device, non_blocking=True)
-        self.bounds = (_boundaries(queries, device), _boundaries(counts, device), max(queries), max(counts))
-
-    def attend(
-        self, module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, cap: float | None
-    ) -> torch.Tensor:
-        tensors = (query, key.index_select(0, self.keys), value.index_select(0, self.keys))
-        return _flash(tensors, self.bounds, scale, True, module.packed_window)
-
-
 class CausalLayout:
-    """Each segment attends to its prefix and, causally, to itself, within its module's `packed_window`."""
+    """Each segment attends to its prefix and, causally, to itself. `windows` holds each layer's sliding window."""
 
-    def __init__(self, segments: list[Segment], device: torch.device) -> None:
-        self.segments, self.device = segments, device
+    def __init__(self, segments: list[Segment], windows: list[int | None], device: torch.device) -> None:
+        self.segments, self.windows, self.device = segments, windows, device
         self._masks: dict[Any, list[torch.Tensor]] = {}
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device, non_blocking=True)
+
+    @functools.cached_property
+    def _ragged(self) -> tuple[torch.Tensor, tuple[Any, ...]]:
+        queries = [segment.length for segment in self.segments]
+        keys = [segment.keys() for segment in self.segments]
+        counts = [len(indices) for indices in keys]
+        bounds = (_boundaries(queries, self.device), _boundaries(counts, self.device), max(queries), max(counts))
+        return self._tensor(np.concatenate(keys)), bounds
 
     @functools.cached_property
     def _padded(self) -> tuple[list[_Group], torch.Tensor]:
@@ -102,11 +91,13 @@ class CausalLayout:
             self._masks[window, dtype] = [mask.to(dtype) * torch.finfo(dtype).min for mask in hidden]
         return self._masks[window, dtype]
 
-    @torch.compiler.disable
     def attend(
         self, module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, cap: float | None
     ) -> torch.Tensor:
-        window = module.packed_window
+        window = self.windows[module.layer_idx]
+        if cap is None and _has_flash_kernel(query):
+            keys, bounds = self._ragged
+            return _flash((query, key.index_select(0, keys), value.index_select(0, keys)), bounds, scale, True, window)
         groups, places = self._padded
         sizes = [group.keys.numel() for group in groups]
         # One gather for all groups, as the backward of each one fills a tensor of the whole sequence's size.
@@ -147,7 +138,7 @@ class ChunkLayout:
     def attend(
         self, module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, cap: float | None
     ) -> torch.Tensor:
-        if self.latency_block_size is None and has_flash_kernel(query.device, query.dtype, query.shape[-1]):
+        if self.latency_block_size is None and _has_flash_kernel(query):
             return _flash((query, key, value), self._bounds, scale, False, None)
         outputs = []
         for chunk in zip(*(tensor.split(self.lengths) for tensor in (query, key, value)), strict=True):
@@ -158,6 +149,7 @@ class ChunkLayout:
         return torch.cat(outputs)
 
 
+@torch.compiler.disable
 def packed_attention(
     module: Any,
     query: torch.Tensor,
@@ -165,7 +157,7 @@ def packed_attention(
     value: torch.Tensor,
     attention_mask: Any,
     *,
-    packed_layout: RaggedLayout | CausalLayout | ChunkLayout,
+    packed_layout: CausalLayout | ChunkLayout,
     scaling: float,
     softcap: float | None = None,
     **_: Any,

@@ -16,7 +16,7 @@ from ultravox.training import run_folder, saving
 from ultravox.training.assembly import assemble
 from ultravox.training.cache_filling import CacheFiller
 from ultravox.training.cache_policy import plan_cache
-from ultravox.training.compiling import compile_layers, wants_compiling
+from ultravox.training.compiling import compile_layers
 from ultravox.training.model_sizes import count
 from ultravox.training.planning import explained_memory_errors
 from ultravox.training.preparation import Preparation, prepare
@@ -67,7 +67,7 @@ def train(settings: TrainSettings) -> int:
             log.info("Resuming from %s.", checkpoint)
             saving.restore_weights(session, checkpoint)
         _fill_cache(session, loaded)
-        if wants_compiling(settings.torch_compile, root, session.steps, ranks.size):
+        if settings.torch_compile:
             compile_layers(root)
         return _carry_out(session, prepared, checkpoint)
 

@@ -13,7 +13,7 @@ from ultravox.model.ultravox_model import UltravoxModel
 from ultravox.training.batches import AudioChunk, Collator, MicroBatch
 from ultravox.training.llm_families import packed_family
 from ultravox.training.losses import ChunkedHead, Head, cross_entropy, distillation
-from ultravox.training.packed_attention import PACKED_ATTENTION, CausalLayout, RaggedLayout, has_flash_kernel
+from ultravox.training.packed_attention import PACKED_ATTENTION, CausalLayout
 from ultravox.training.packed_encoder import encode_packed_whisper
 from ultravox.training.packing import TokenLayout
 
@@ -52,12 +52,6 @@ class TrainingRoot(nn.Module):
             part for part in model.language_model.modules() if hasattr(part, "_disable_adapters")
         ]
         decoders = [self._decoder(llm) for llm in (model.language_model, teacher) if llm is not None and self.family]
-        for decoder in decoders:
-            # On the module rather than looked up by its index, which would need a compiled graph for each layer.
-            for layer, window in zip(
-                decoder.layers, self.family.windows(decoder.config) if self.family else [], strict=True
-            ):
-                layer.self_attn.packed_window = window
         packed_parts = [*decoders, *([model.audio_tower] if self.packs_audio else [])]
         self._stock_attention = [(part, part.config._attn_implementation) for part in packed_parts]
         for part in packed_parts:
@@ -66,15 +60,6 @@ class TrainingRoot(nn.Module):
     @staticmethod
     def _decoder(llm: Any) -> Any:
         return getattr(llm.base_model, "language_model", llm.base_model)
-
-    def _attention_class(self, config: Any) -> type[RaggedLayout] | type[CausalLayout]:
-        head_width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        capped = getattr(config, "attn_logit_softcapping", None) is not None
-        return (
-            RaggedLayout
-            if not capped and has_flash_kernel(self.model.device, self.model.dtype, head_width)
-            else CausalLayout
-        )
 
     def train(self, mode: bool = True) -> "TrainingRoot":
         if mode != self.training or self.model.training != mode:
@@ -133,7 +118,7 @@ class TrainingRoot(nn.Module):
             if self.family is None or layout.segments is None:
                 return llm(**inputs).logits.flatten(0, 1)[predict_at]
             decoder = self._decoder(llm)
-            attention = self._attention_class(decoder.config)(layout.segments, ids.device)
+            attention = CausalLayout(layout.segments, self.family.windows(decoder.config), ids.device)
             outputs = decoder(**inputs, position_ids=self._place(layout.positions), packed_layout=attention)
             return outputs.last_hidden_state[0].index_select(0, predict_at).to(self.model.dtype)
 
