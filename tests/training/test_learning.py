@@ -110,6 +110,20 @@ def test_the_saved_settings_repeat_the_run(rows, tmp_path):
     runs.assert_same_bits(first, tmp_path / "again")
 
 
+def wandb_records(file):
+    """LevelDB's log format after a 7-byte header: blocks of 32 KiB, whose chunks have a checksum, length and type."""
+    content, place, record = file.read_bytes(), 7, b""
+    while place + 7 <= len(content):
+        if (left := -place % 32768) in range(1, 7):
+            place += left
+            continue
+        size, kind = int.from_bytes(content[place + 4 : place + 6], "little"), content[place + 6]
+        record, place = record + content[place + 7 : place + 7 + size], place + 7 + size
+        if kind in (1, 4):  # whole, or the last part
+            yield record
+            record = b""
+
+
 def test_wandb_and_tensorboard_get_the_logged_values(rows, tmp_path):
     from wandb.proto.wandb_internal_pb2 import Record
 
@@ -117,12 +131,7 @@ def test_wandb_and_tensorboard_get_the_logged_values(rows, tmp_path):
     assert runs.logged_steps(folder) == [2, 4]
     board = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("loss")
     assert [event.value for event in board] == pytest.approx(runs.figures(folder))
-    # The file is a header, then records that each follow a checksum, a length and a type.
-    content, records = next(folder.glob("wandb/offline-run-*/*.wandb")).read_bytes()[7:], []
-    while content:
-        size = int.from_bytes(content[4:6], "little")
-        records.append(Record.FromString(content[7 : 7 + size]))
-        content = content[7 + size :]
+    records = [Record.FromString(record) for record in wandb_records(next(folder.glob("wandb/offline-run-*/*.wandb")))]
     logged = [float(i.value_json) for r in records for i in r.history.item if "loss" in (i.key, *i.nested_key)]
     assert logged == runs.figures(folder)
     assert any(list(record.run.tags) == ["tagged"] for record in records)

@@ -81,7 +81,7 @@ num_processes: null
 fsdp_shard_size: null
 device: cpu
 gradient_checkpointing: false
-torch_compile: null
+torch_compile: false
 exp_name: null
 output_dir: SAMPLE/run
 do_train: true
