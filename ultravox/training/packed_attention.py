@@ -25,6 +25,11 @@ def _has_flash_kernel(query: torch.Tensor) -> bool:
     return torch.cuda.get_device_capability(query.device)[0] >= 8
 
 
+def _is_narrow_on_cpu(query: torch.Tensor) -> bool:
+    """There the fused attention kernel runs at half the speed of explicit products, and its backward at less."""
+    return query.device.type == "cpu" and query.dtype != torch.float32
+
+
 def _boundaries(lengths: list[int], device: torch.device) -> torch.Tensor:
     return torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)).to(device, non_blocking=True)
 
@@ -116,8 +121,7 @@ class CausalLayout:
 
 def _masked_attention(tensors: list[torch.Tensor], mask: torch.Tensor, scale: float, cap: float | None) -> torch.Tensor:
     query, key, value = tensors  # (segments, heads, tokens, head width)
-    slow_backward = query.device.type == "cpu" and query.dtype != torch.float32 and key.shape[2] <= _MAX_EXPLICIT_KEYS
-    if cap is None and not slow_backward:
+    if cap is None and not (_is_narrow_on_cpu(query) and key.shape[2] <= _MAX_EXPLICIT_KEYS):
         return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
     # Query heads that share a key head are stacked, so keys are not repeated.
     scores = (query * scale).reshape(*key.shape[:2], -1, query.shape[3]) @ key.transpose(2, 3)
@@ -144,7 +148,10 @@ class ChunkLayout:
         for chunk in zip(*(tensor.split(self.lengths) for tensor in (query, key, value)), strict=True):
             mask = self.latency_block_size and latency_mask(len(chunk[0]), self.latency_block_size, query.device)
             one_query, one_key, one_value = (tensor.transpose(0, 1)[None] for tensor in chunk)
-            attended = F.scaled_dot_product_attention(one_query, one_key, one_value, mask, scale=scale)  # type: ignore[arg-type]
+            if mask is None and _is_narrow_on_cpu(query) and not query.requires_grad:
+                attended = ((one_query * scale) @ one_key.transpose(2, 3)).softmax(-1) @ one_value
+            else:
+                attended = F.scaled_dot_product_attention(one_query, one_key, one_value, mask, scale=scale)  # type: ignore[arg-type]
             outputs.append(attended[0].transpose(0, 1))
         return torch.cat(outputs)
 
