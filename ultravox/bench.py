@@ -8,7 +8,7 @@ from pathlib import Path
 from ultravox.benchmark.matrix import read_scenarios, run_scenario
 from ultravox.benchmark.tables import markdown_table, write_results
 from ultravox.cli.terminal import run_command
-from ultravox.model.input_errors import InputError
+from ultravox.runtime.durable_files import make_output_folder
 
 
 def main(argv: Sequence[str]) -> None:
@@ -19,11 +19,7 @@ def main(argv: Sequence[str]) -> None:
     )
     parser.add_argument("--output_dir", "--output-dir", default="runs/bench", help="Where the CSV, table and plot go.")
     arguments = parser.parse_args(argv)
-    scenarios, folder, rows = read_scenarios(arguments.scenarios), Path(arguments.output_dir), []
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot use output_dir {folder}: {error.strerror}.") from error
+    scenarios, folder, rows = read_scenarios(arguments.scenarios), make_output_folder(Path(arguments.output_dir)), []
     for name, keys in scenarios.items():
         rows.append(run_scenario(name, keys))
         write_results(rows, folder)  # after each, so that an interrupted benchmark keeps its rows

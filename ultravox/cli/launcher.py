@@ -30,10 +30,12 @@ def exit_with_launcher() -> None:
     """A rank that outlived its launcher would go on holding the run folder and the device."""
     if not os.environ.keys() & {_LAUNCHER_VARIABLE, "TORCHELASTIC_RUN_ID"}:
         return  # the parent may be a shell that is free to exit, and Slurm ends its own tasks
-    launcher = int(os.environ.get(_LAUNCHER_VARIABLE, os.getppid()))
+    exit_with_parent(int(os.environ.get(_LAUNCHER_VARIABLE, os.getppid())))
 
+
+def exit_with_parent(parent: int) -> None:
     def watch() -> None:
-        while os.getppid() == launcher:
+        while os.getppid() == parent:
             time.sleep(2 * _POLL_SECONDS)
         os._exit(1)
 

@@ -29,6 +29,9 @@ def configure_output() -> None:
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # transformers imports torchao whenever it is installed, and it then warns of kernels that nothing here uses.
+    for name in ("torchao", "torch.utils._pytree", "bitsandbytes.backends.cpu.ops"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     log = logging.getLogger("ultravox")
     log.handlers = [logging.StreamHandler()]
     log.setLevel(logging.INFO if first_rank else logging.ERROR)

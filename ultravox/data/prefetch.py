@@ -3,12 +3,12 @@
 import os
 import signal
 import sys
-import threading
-import time
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, TypeVar
 
 import torch
+
+from ultravox.cli.launcher import exit_with_parent
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -29,14 +29,7 @@ def _unchanged(value: Any) -> Any:
 def _start_worker(_worker: int) -> None:
     # A scheduler signals the whole job, and the run needs its workers until it has saved.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    parent = os.getppid()
-
-    def exit_with_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os._exit(1)
-
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+    exit_with_parent(os.getppid())
 
 
 def prefetch(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Generator[Result, None, None]:

@@ -1,92 +1,117 @@
-"""Has a model answer sets, and writes results.json and predictions.jsonl."""
+"""Scores sets, and writes results.json, predictions.jsonl and report.html."""
 
-import itertools
+import dataclasses
+import functools
 import json
 import logging
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from tqdm import tqdm
-
-from ultravox.data.augmentation import Augmentation, augment
 from ultravox.data.conversations import read_conversation
-from ultravox.data.data_set import DataSet, SkippedRow
-from ultravox.data.records import estimated_seconds
-from ultravox.evaluation.metrics import score
-from ultravox.inference.responder import Request, Responder
-from ultravox.model.chat_text import TOKEN_BREAK
+from ultravox.data.data_set import DataSet
+from ultravox.evaluation.answering import Answerer, Answers, Respond
+from ultravox.evaluation.metrics import measure, read_metric
+from ultravox.evaluation.report import SetReport, render_report, worst_rows
+from ultravox.evaluation.text_metrics import language_of
+from ultravox.inference.responder import Request
+from ultravox.inference.transcriber import Transcriber
+from ultravox.model.audio_encoders import WHISPER
 from ultravox.model.input_errors import InputError
+from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.runtime.durable_files import write_atomically
-from ultravox.runtime.ranks import Ranks
 
 log = logging.getLogger(__name__)
+
+RESULTS_FILE = "results.json"
+_SKIPS_WARNED_OF = 20
+
+
+def check_scoring(sets: list[DataSet], references: Sequence[str], config: UltravoxConfig) -> None:
+    for data_set in sets:
+        read_metric(data_set.entry.eval_config)
+    names = [data_set.entry.name for data_set in sets]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"eval_sets names {repeated[0]} twice.")
+    if "whisper" in references and not (config.audio_model_id and config.audio_config.model_type == WHISPER):
+        raise InputError("eval_references whisper needs a model whose audio_model_id names a whole Whisper model.")
 
 
 @dataclass(frozen=True)
 class Evaluator:
-    responder: Responder
-    ranks: Ranks
-    batch_size: int
-    seed: int = 0
-    augmentations: list[Augmentation] = field(default_factory=list)
+    answerer: Answerer
+    respond: Respond
+    references: Sequence[str]
 
-    def _answer(self, data_set: DataSet, indices: list[int]) -> dict[int, tuple[str, str] | SkippedRow]:
-        """Each row's reference and prediction, or why it has none."""
-        outcomes: dict[int, tuple[str, str] | SkippedRow] = {}
-        references, requests = {}, []
-        for index in indices:
-            row, rng = data_set.row(index), np.random.default_rng([self.seed, index])
-            try:
-                conversation = read_conversation(row.record, row.entry)
-                if conversation.reply is None:
-                    raise InputError("The row has no reference: give 'text' or 'response'.")
-                self.responder.processor.chat.render(conversation.turns, conversation.tools)
-                clips = [augment(clip.read(row.max_seconds), self.augmentations, rng) for clip in conversation.clips]
-            except InputError as error:
-                outcomes[index] = SkippedRow.of(row, error)
-                continue
-            references[index] = conversation.reply["content"].replace(TOKEN_BREAK, "")
-            requests.append(Request(conversation.turns, clips, conversation.tools))
-        for (index, reference), prediction in zip(references.items(), self.responder(requests), strict=True):
-            outcomes[index] = reference, prediction
-        return outcomes
+    def _transcribe(self, transcriber: Transcriber, requests: list[Request]) -> list[str]:
+        texts = iter(transcriber([clip for request in requests for clip in request.waveforms]))
+        return [" ".join(next(texts) for _ in request.waveforms) for request in requests]
 
-    def _answer_all(self, data_set: DataSet) -> list[tuple[str, str] | SkippedRow]:
-        order = list(range(data_set.size))
-        if not data_set.source.is_stream:
-            order.sort(key=lambda index: -estimated_seconds(data_set.source.metadata(index)))
-        rounds = range(0, len(order), self.batch_size * self.ranks.size)
-        outcomes: dict[int, tuple[str, str] | SkippedRow] = {}
-        for start in tqdm(rounds, f"Scoring {data_set.entry.name}", disable=None if self.ranks.is_first else True):
-            own = start + self.ranks.rank * self.batch_size
-            outcomes |= self._answer(data_set, order[own : own + self.batch_size])
-        outcomes = dict(itertools.chain.from_iterable(part.items() for part in self.ranks.gather(outcomes)))
-        return [outcomes[index] for index in range(data_set.size)]
+    def _reference_answers(self, data_set: DataSet) -> dict[str, Answers]:
+        name, (metric, args), lines = data_set.entry.name, read_metric(data_set.entry.eval_config), {}
+        if "whisper" in self.references and metric not in ("wer", "cer"):
+            log.warning("%s gets no Whisper line: Whisper only transcribes, and the set is scored by %s.", name, metric)
+        elif "whisper" in self.references:
+            config, device = self.answerer.processor.config, self.answerer.ranks.device
+            data_type = str(config.dtype).removeprefix("torch.")
+            transcriber = Transcriber(str(config.audio_model_id), language_of(args), device.type, data_type)
+            respond = functools.partial(self._transcribe, transcriber)
+            lines["whisper"] = self.answerer.answer(data_set, f"{name} with Whisper", respond)
+        if "llm" in self.references:
+            lines["llm"] = self.answerer.answer(data_set, f"{name} from text", self.respond, from_text=True)
+        return lines
 
-    def run(self, sets: list[DataSet], folder: Path) -> dict[str, dict[str, Any]]:
-        torch.manual_seed(self.seed + self.ranks.rank)
-        results, lines = {}, []
-        for data_set in sets:
-            name, outcomes = data_set.entry.name, self._answer_all(data_set)
-            pairs = [outcome for outcome in outcomes if isinstance(outcome, tuple)]
-            skipped = [outcome for outcome in outcomes if isinstance(outcome, SkippedRow)]
-            if not pairs:
-                raise InputError(f"No row of {name} can be scored. For example, {skipped[0]}")
-            for row in skipped:
-                log.warning("Skipped %s", row)
-            scores = score(data_set.entry.eval_config, [pair[0] for pair in pairs], [pair[1] for pair in pairs])
-            results[name] = scores | {"samples": len(pairs), "skipped": len(skipped)}
-            lines += [
-                {"set": name, "reference": reference, "prediction": prediction} for reference, prediction in pairs
-            ]
-            figures = ", ".join(f"{key} {value:.4f}" for key, value in scores.items() if isinstance(value, float))
-            log.info("%s, %d rows: %s", name, len(pairs), figures)
-        if self.ranks.is_first:
-            folder.mkdir(parents=True, exist_ok=True)
-            text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
-            write_atomically(folder / "predictions.jsonl", text)
-            write_atomically(folder / "results.json", json.dumps(results, indent=2, ensure_ascii=False) + "\n")
+    def _score(self, data_set: DataSet, label: str, answers: Answers) -> tuple[dict[str, Any], Any]:
+        if not answers.answered:
+            raise InputError(f"No row of {label} can be scored. For example, {answers.skipped[min(answers.skipped)]}")
+        rows = [answers.answered[index] for index in sorted(answers.answered)]
+        scores, measurement = measure(data_set.entry.eval_config, rows)
+        scores |= {"samples": len(rows), "skipped": len(answers.skipped), "seconds": answers.seconds}
+        if answers.audio_seconds:
+            scores["real_time_factor"] = answers.seconds / answers.audio_seconds
+        metric = next(iter(scores))
+        low, high = scores[f"{metric}_ci95"]
+        log.info(
+            "%s, %d rows: %s %.4f (95%% interval %.4f to %.4f)", label, len(rows), metric, scores[metric], low, high
+        )
+        return scores, measurement
+
+    def _report(self, data_set: DataSet, answers: Answers, lines: dict[str, Answers]) -> SetReport:
+        name, skipped = data_set.entry.name, [answers.skipped[index] for index in sorted(answers.skipped)]
+        scores, measurement = self._score(data_set, name, answers)
+        for row in skipped[:_SKIPS_WARNED_OF]:
+            log.warning("Skipped %s", row)
+        if lines:
+            labelled = ((line, f"{name}, reference line {line}") for line in lines)
+            scores["references"] = {line: self._score(data_set, label, lines[line])[0] for line, label in labelled}
+
+        def source(index: int) -> tuple[str, list[Any]]:
+            record = data_set.row(index).record
+            clips = self.answerer.waveforms(data_set, index, read_conversation(record, data_set.entry))
+            return f"{Path(record.file).name}, line {record.line}", clips
+
+        return SetReport(name, scores, worst_rows(answers.answered, measurement, source), skipped)
+
+    def _write(self, work: list[tuple[DataSet, Answers, dict[str, Answers]]], folder: Path, page: Any) -> Any:
+        rows = []
+        for data_set, answers, lines in work:
+            for index in sorted(answers.answered):
+                row = {"set": data_set.entry.name, **dataclasses.asdict(answers.answered[index])}
+                del row["question"]
+                row |= {name: line.answered[index].prediction for name, line in lines.items() if index in line.answered}
+                rows.append(json.dumps(row, ensure_ascii=False) + "\n")
+        write_atomically(folder / "predictions.jsonl", rows)
+        reports = [self._report(*one) for one in work]
+        results = {report.name: report.scores for report in reports}
+        write_atomically(folder / "report.html", render_report(reports, *page))
+        write_atomically(folder / RESULTS_FILE, json.dumps(results, indent=2, ensure_ascii=False) + "\n")
+        log.info("Wrote %s, with predictions.jsonl and report.html beside it.", folder / RESULTS_FILE)
         return results
+
+    def run(
+        self, sets: list[DataSet], folder: Path, model_name: str, history: list[dict[str, float]]
+    ) -> dict[str, dict[str, Any]]:
+        """`history` is the lines of the run's metrics.jsonl, for the report's curves."""
+        work = [(s, self.answerer.answer(s, s.entry.name, self.respond), self._reference_answers(s)) for s in sets]
+        return self.answerer.ranks.on_first(lambda: self._write(work, folder, (model_name, history)))

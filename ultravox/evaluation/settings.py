@@ -5,9 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ultravox.cli.layered_settings import structured
-from ultravox.cli.value_checks import at_least
+from ultravox.cli.value_checks import at_least, one_of
 from ultravox.data.settings import DatasetArgs, SetChoice, SetEntry
 from ultravox.model.input_errors import InputError
+
+
+def reference_lines(names: list[str]) -> list[str]:
+    return [one_of("eval_references", name, ("whisper", "llm")) for name in names]
 
 
 @dataclass
@@ -15,11 +19,11 @@ class EvaluateSettings:
     """Evaluation keys. A --config_path file may be a training recipe, whose other keys are passed over."""
 
     model: str = ""
-    """A run folder, a checkpoint folder or a Hub id."""
+    """A run folder, a checkpoint folder, a Hub id or wandb://entity/project/artifact:version."""
     eval_sets: Sequence[SetChoice] = structured()
     """The data to score: paths or names of sets."""
     output_dir: str | None = None
-    """Where results.json and predictions.jsonl go. Unset: runs/evaluation."""
+    """Where results.json, predictions.jsonl and report.html go. Unset: runs/evaluation."""
     data_sets: Sequence[SetEntry] = structured()
     """Named sets, with templates and an eval_config."""
     eval_dataset_args: DatasetArgs = field(default_factory=DatasetArgs)
@@ -31,6 +35,8 @@ class EvaluateSettings:
     """The longest reply."""
     eval_temperature: float = 0.0
     """Sampling temperature. 0 is greedy."""
+    eval_references: list[str] = structured()
+    """Lines to compare with: whisper (the encoder's own Whisper transcribing), llm (the LLM reading the transcript)."""
     seed: int = 42
     """Seeds sampling and augmentation."""
     data_type: str = "auto"
@@ -49,4 +55,5 @@ class EvaluateSettings:
             raise InputError("Give --model and --eval_sets.")
         at_least(1, self, "eval_batch_size", "eval_max_tokens", "num_processes")
         at_least(0, self, "eval_temperature", "seed")
+        self.eval_references = reference_lines(self.eval_references)
         self.eval_dataset_args.check("eval_dataset_args")

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ultravox.data.tokenization import ChatTokenizer
 from ultravox.model.backbones import Backbone
-from ultravox.model.chat_text import AUDIO_PLACEHOLDER, TOKEN_BREAK, ChatText, Message
+from ultravox.model.chat_text import TOKEN_BREAK, ChatText, Message, with_transcripts
 from ultravox.model.input_errors import InputError
 from ultravox.model.model_files import read_backbone_config
 from ultravox.runtime.hardware import choose_device, choose_dtype
@@ -56,11 +56,7 @@ class LocalModel:
         return cls(backbone.load(choose_dtype(data_type, place), device_map="auto" if place == "cuda" else place), chat)
 
     def _ids(self, chat: Chat) -> list[int]:
-        """Tokenized as distillation's teacher reads it."""
-        ids, *pieces = self.chat.encode_around_audio(self.chat.render(chat.turns, chat.tools))
-        for transcript, piece in zip(chat.transcripts, pieces, strict=True):
-            ids += self.chat.encode(self.chat.defuse(transcript)) + piece
-        return ids
+        return self.chat.encode(self.chat.render(with_transcripts(chat.turns, chat.transcripts), chat.tools))
 
     def check(self, chat: Chat) -> None:
         limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
@@ -86,11 +82,9 @@ class ServerModel:
         """Only the server knows its limits."""
 
     def _request(self, chat: Chat, max_tokens: int) -> urllib.request.Request:
-        transcripts, messages = iter(chat.transcripts), []
-        for turn in chat.turns:
-            first, *rest = turn["content"].split(AUDIO_PLACEHOLDER)
-            content = first + "".join(next(transcripts) + piece for piece in rest)
-            messages.append(turn | {"content": content.replace(TOKEN_BREAK, "")})
+        messages = []
+        for turn in with_transcripts(chat.turns, chat.transcripts):
+            messages.append(turn | {"content": turn["content"].replace(TOKEN_BREAK, "")})
             if calls := turn.get("tool_calls"):
                 functions = [
                     call["function"] | {"arguments": json.dumps(call["function"]["arguments"])} for call in calls

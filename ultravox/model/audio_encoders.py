@@ -3,6 +3,7 @@
 Features are (channels, time) for every family: mel bins for Whisper, one channel of samples for wav2vec2.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from .input_errors import InputError
 
+FRAMES_PER_SECOND = 50
 WHISPER = "whisper"
 W2V_BERT = "wav2vec2-bert"
 MASKABLE_TYPES = ("wav2vec2", "hubert", "wavlm", "unispeech", "unispeech-sat")
@@ -18,14 +20,19 @@ MASKABLE_TYPES = ("wav2vec2", "hubert", "wavlm", "unispeech", "unispeech-sat")
 ONE_BY_ONE_TYPES = ("data2vec-audio", "wav2vec2-conformer", W2V_BERT)
 
 
-def check_encoder(audio_config: Any, latency_block_size: int | None) -> None:
-    supported = (WHISPER, *MASKABLE_TYPES, *ONE_BY_ONE_TYPES)
+def check_encoder(config: Any) -> None:
+    audio_config, supported = config.audio_config, (WHISPER, *MASKABLE_TYPES, *ONE_BY_ONE_TYPES)
     if audio_config.model_type not in supported:
         raise InputError(f"audio_model is a '{audio_config.model_type}' model. Use one of: {', '.join(supported)}.")
     if getattr(audio_config, "add_adapter", False):
         raise InputError("audio_model has a length adapter (add_adapter), which is not supported. Use its base model.")
-    if latency_block_size is not None and audio_config.model_type != WHISPER:
-        raise InputError("audio_latency_block_size needs a Whisper encoder. Remove it, or change audio_model.")
+    for key in ("audio_latency_block_size", "pad_audio_to_30s"):
+        if getattr(config, key) and audio_config.model_type != WHISPER:
+            raise InputError(f"{key} needs a Whisper encoder. Remove it, or change audio_model.")
+
+
+def encoded_seconds(seconds: float, padded: bool) -> float:
+    return 30 * math.ceil(seconds / 30) if padded else seconds
 
 
 def frame_count(audio_config: Any, feature_length: int) -> int:

@@ -20,6 +20,15 @@ def as_literal(text: str) -> str:
     return text.replace(AUDIO_PLACEHOLDER, AUDIO_PLACEHOLDER[0] + TOKEN_BREAK + AUDIO_PLACEHOLDER[1:])
 
 
+def with_transcripts(turns: list[Message], transcripts: list[str]) -> list[Message]:
+    """Each clip's transcript in its place, tokenized on its own, as distillation's teacher reads it."""
+    pending, placeholder = iter(transcripts), re.compile(re.escape(AUDIO_PLACEHOLDER))
+    return [
+        turn | {"content": placeholder.sub(lambda _: TOKEN_BREAK + next(pending) + TOKEN_BREAK, turn["content"])}
+        for turn in turns
+    ]
+
+
 def check_placeholders(placeholders: int, clips: int) -> None:
     if placeholders != clips:
         raise InputError(

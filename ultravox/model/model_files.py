@@ -21,8 +21,6 @@ def hub_revision(revision: str | None) -> str | None:
 
 
 def read_config_file(source: str, role: str, **hub_options: Any) -> Path:
-    if source.startswith("wandb://"):
-        raise InputError(f"wandb:// models are not supported yet. Download the {role}, and give its folder.")
     if Path(source).is_dir():
         if not (Path(source) / "config.json").is_file():
             raise InputError(f"The {role} folder '{source}' holds no config.json. Give the folder of a saved model.")

@@ -6,6 +6,7 @@ import transformers
 
 from .input_errors import InputError
 from .model_files import read_backbone_config, read_config_file
+from .wandb_artifacts import local_source
 
 FORMAT_VERSION = 1
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
@@ -44,6 +45,7 @@ class UltravoxConfig(transformers.PreTrainedConfig):
     projector_act: str = "swiglu"
     projector_ln_mid: bool = False
     audio_latency_block_size: int | None = None
+    pad_audio_to_30s: bool = False
     audio_token_index: int | None = None
     audio_model_lora_config: dict[str, Any] | None = None
     text_model_lora_config: dict[str, Any] | None = None
@@ -71,10 +73,14 @@ class UltravoxConfig(transformers.PreTrainedConfig):
             self.vocab_size = self.text_config.get_text_config().vocab_size
         super().__post_init__(**kwargs)
 
+    @property
+    def context_length(self) -> int | None:
+        return getattr(self.text_config.get_text_config(), "max_position_embeddings", None)
+
     @classmethod
     def read(cls, source: str, **hub_options: Any) -> "UltravoxConfig":
         """Like `from_pretrained`, with a clear error for anything that is not an Ultravox model."""
-        file = read_config_file(source, "model", **hub_options)
+        file = read_config_file(local_source(source), "model", **hub_options)
         try:
             stored = cls._dict_from_json_file(file)
         except ValueError as error:

@@ -19,6 +19,7 @@ from .lora_adapters import add_lora, has_lora, is_adapter, peft_name, plain_name
 from .model_files import open_weights
 from .projector import UltravoxProjector
 from .ultravox_config import UltravoxConfig, hub_options_of
+from .wandb_artifacts import local_source
 
 PROJECTOR = "multi_modal_projector"
 _AUDIO_INPUTS = ("audio_values", "audio_lens", "audio_token_start_idx", "audio_batch_size")
@@ -51,7 +52,7 @@ class UltravoxModel(transformers.PreTrainedModel):
         super().__init__(config)
         config.dtype = config.dtype or torch.float32
         audio, text = backbones_of(config)
-        check_encoder(audio.config, config.audio_latency_block_size)
+        check_encoder(config)
         for backbone, module in ((audio, audio_tower), (text, language_model)):
             if module is None:
                 module = backbone.load(config.dtype) if backbone.source else backbone.build(config.dtype)
@@ -82,7 +83,7 @@ class UltravoxModel(transformers.PreTrainedModel):
         cls, pretrained_model_name_or_path: str | os.PathLike[str], config: Any = None, **kwargs: Any
     ) -> "UltravoxModel":
         """Load a checkpoint. The stock loader is not used, as it would re-initialise the backbones as missing."""
-        source, hub_options = str(pretrained_model_name_or_path), hub_options_of(kwargs)
+        source, hub_options = local_source(str(pretrained_model_name_or_path)), hub_options_of(kwargs)
         if kwargs.get("quantization_config") is not None:
             raise InputError("from_pretrained does not take quantization_config.")
         config = copy.deepcopy(config) if config is not None else UltravoxConfig.read(source, **hub_options)
@@ -164,6 +165,15 @@ class UltravoxModel(transformers.PreTrainedModel):
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
+    def hear(self, chunks: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        """(channels, time) per chunk -> (tokens, the LLM's width) per chunk."""
+        chunks = [chunk.to(self.audio_tower.device, self.dtype) for chunk in chunks]
+        with self.precision_for(self.audio_tower):
+            frames = encode_chunks(self.audio_tower, chunks, self.config.audio_latency_block_size)
+        with self.precision_for(self.multi_modal_projector):
+            heard = self.multi_modal_projector(self.multi_modal_projector.stack(frames))
+        return heard.split([-(-len(chunk) // self.config.stack_factor) for chunk in frames])
+
     def embed(
         self,
         input_ids: torch.Tensor,
@@ -181,16 +191,10 @@ class UltravoxModel(transformers.PreTrainedModel):
             return embeddings
         if audio_lens is None or audio_token_start_idx is None or audio_batch_size is None:
             raise InputError(f"Audio needs all of {', '.join(_AUDIO_INPUTS)}, as the processor returns them.")
-        values = audio_values.to(self.audio_tower.device, self.dtype)
-        chunks = [chunk[:, :length] for chunk, length in zip(values, audio_lens.tolist(), strict=True)]
-        with self.precision_for(self.audio_tower):
-            frames = encode_chunks(self.audio_tower, chunks, self.config.audio_latency_block_size)
-        with self.precision_for(self.multi_modal_projector):
-            heard = self.multi_modal_projector(self.multi_modal_projector.stack(frames))
-        counts = [-(-len(chunk) // self.config.stack_factor) for chunk in frames]
+        heard = self.hear([chunk[:, :length] for chunk, length in zip(audio_values, audio_lens.tolist(), strict=True)])
         rows = torch.repeat_interleave(audio_batch_size.flatten()).tolist()
         embeddings = embeddings.clone()
-        for row, start, tokens in zip(rows, audio_token_start_idx.tolist(), heard.split(counts), strict=True):
+        for row, start, tokens in zip(rows, audio_token_start_idx.tolist(), heard, strict=True):
             if start + len(tokens) > input_ids.shape[1]:
                 raise InputError("input_ids ends inside a clip's placeholders. Shorten the audio, not the tokens.")
             embeddings[row, start : start + len(tokens)] = tokens.to(embeddings)
@@ -214,6 +218,9 @@ class UltravoxModel(transformers.PreTrainedModel):
     def generate(self, input_ids: torch.Tensor, **kwargs: Any) -> Any:
         """The prompt's ids, then the reply's. Greedy unless the arguments ask for sampling."""
         embeddings = self._take_embeddings(input_ids, kwargs)
+        return self.generate_from(input_ids, embeddings, **kwargs)
+
+    def generate_from(self, input_ids: torch.Tensor, embeddings: torch.Tensor, **kwargs: Any) -> Any:
         if not kwargs.keys() & {"max_length", "generation_config"}:
             kwargs.setdefault("max_new_tokens", 256)
         with self.precision_for(self.language_model):

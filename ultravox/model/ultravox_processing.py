@@ -17,6 +17,7 @@ from .chat_text import AUDIO_PLACEHOLDER, ChatText, check_placeholders
 from .input_errors import InputError, first_line
 from .model_files import hub_revision
 from .ultravox_config import AUTO_MAP, UltravoxConfig, hub_options_of
+from .wandb_artifacts import local_source
 from .waveforms import SAMPLE_RATE, to_waveform
 
 _HOP = 160
@@ -73,7 +74,7 @@ class UltravoxProcessor(transformers.ProcessorMixin):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> "UltravoxProcessor":
-        source, hub_options = str(pretrained_model_name_or_path), hub_options_of(kwargs)
+        source, hub_options = local_source(str(pretrained_model_name_or_path)), hub_options_of(kwargs)
         config = UltravoxConfig.read(source, **hub_options)
 
         def holds(name: str) -> bool:
@@ -101,7 +102,8 @@ class UltravoxProcessor(transformers.ProcessorMixin):
         """One 16 kHz clip as the encoder's inputs: (channels, time) for each chunk of up to 30 seconds."""
         audio_config = self.config.audio_config
         if audio_config.model_type == WHISPER:
-            padded = np.pad(waveform, (0, max(-len(waveform) % _HOP, 2 * _HOP - len(waveform))))
+            step = _CHUNK_SAMPLES if self.config.pad_audio_to_30s else _HOP
+            padded = np.pad(waveform, (0, max(-len(waveform) % step, 2 * _HOP - len(waveform))))
             mels = self.audio_processor(
                 padded, sampling_rate=SAMPLE_RATE, padding="longest", truncation=False, return_tensors="pt"
             )

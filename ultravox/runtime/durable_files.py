@@ -11,6 +11,16 @@ from ultravox.model.input_errors import InputError
 PARTIAL_SUFFIX = ".partial"
 
 
+def make_output_folder(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot use output_dir {folder}: {error.strerror}.") from error
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"Cannot use output_dir {folder}: it is not writable.")
+    return folder
+
+
 def flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

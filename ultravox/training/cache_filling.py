@@ -117,7 +117,8 @@ class CacheFiller:
         return self.ranks.from_first(missing)
 
     def _encode(self, clips: dict[str, tuple[list[torch.Tensor], float]]) -> Entries:
-        frames = iter(self.root.encode_for_cache([chunk for chunks, _ in clips.values() for chunk in chunks]))
+        features = [chunk for chunks, _ in clips.values() for chunk in chunks]
+        frames = iter(self.root.gathered(lambda: self.root.encode(features)))
         return {
             key: {"seconds": torch.tensor(seconds, dtype=torch.float64)}
             | {str(index): next(frames) for index in range(len(chunks))}
@@ -126,7 +127,7 @@ class CacheFiller:
 
     def _teach(self, prepared: tuple[TokenLayout | None, dict[str, int]]) -> Entries:
         layout, counts = prepared
-        states = self.root.teach_for_cache(layout)[: sum(counts.values())]
+        states = self.root.gathered(lambda: self.root.teach(layout))[: sum(counts.values())]
         return {key: {"states": part} for key, part in zip(counts, states.split(list(counts.values())), strict=False)}
 
     def _store(self, entries: Entries, write: Callable[[str, Tensors], None]) -> None:

@@ -15,6 +15,7 @@ from ultravox.data.data_set import DataSet
 from ultravox.data.mix import Mix
 from ultravox.data.opening import cache_folder_of
 from ultravox.data.settings import DISTILLATION
+from ultravox.model.audio_encoders import FRAMES_PER_SECOND, encoded_seconds
 from ultravox.model.backbones import Backbone, backbones_of
 from ultravox.model.input_errors import InputError
 from ultravox.model.lora_adapters import is_adapter
@@ -27,7 +28,6 @@ log = logging.getLogger(__name__)
 
 _LAYOUT_VERSION = 1
 _SAMPLED_ROWS = 32
-_FRAMES_PER_SECOND = 50
 
 
 @dataclass(frozen=True)
@@ -59,12 +59,14 @@ def _bytes_per_row(data_set: DataSet, maker: ExampleMaker, root: TrainingRoot) -
     for row in rows:
         try:
             conversation, _, teacher = maker.text_of(row)
-            seconds += sum(clip.stated_seconds() or 0 for clip in conversation.clips)
+            seconds += sum(
+                encoded_seconds(clip.stated_seconds() or 0, config.pad_audio_to_30s) for clip in conversation.clips
+            )
             tokens += 0 if teacher is None else len(teacher.targets)
         except InputError:
             continue  # the step that meets this row reports it
     size = root.model.dtype.itemsize / len(rows)
-    frame_bytes = seconds * _FRAMES_PER_SECOND * config.audio_config.hidden_size * size
+    frame_bytes = seconds * FRAMES_PER_SECOND * config.audio_config.hidden_size * size
     return frame_bytes, tokens * config.text_config.get_text_config().hidden_size * size
 
 
@@ -125,7 +127,13 @@ def plan_cache(
         log.info("Frames are not cached: they need %.3g GB, and cache_max_gb or the disk has less.", frame_bytes / 1e9)
     else:
         config, extractor = root.model.config, maker.processor.audio_processor.to_dict()
-        details = (config.audio_latency_block_size, config.audio_model_lora_config, extractor, maker.augmentations)
+        details: tuple[Any, ...] = (
+            config.audio_latency_block_size,
+            config.audio_model_lora_config,
+            extractor,
+            maker.augmentations,
+        )
+        details += (config.pad_audio_to_30s,)
         encoder = _identity(audio, root, overlay(audio), *details)
     if not (teacher or encoder):
         return None

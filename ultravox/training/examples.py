@@ -38,7 +38,7 @@ class ExampleMaker:
         return conversation, chat, teacher
 
     def check_length(self, sequence: TokenSequence) -> None:
-        limit = getattr(self.processor.config.text_config.get_text_config(), "max_position_embeddings", None)
+        limit = self.processor.config.context_length
         if limit and len(sequence.ids) > limit:
             raise InputError(f"The row is too long: it has {len(sequence.ids)} tokens, and the LLM takes {limit}.")
 

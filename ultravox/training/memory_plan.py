@@ -13,7 +13,7 @@ import torch
 from ultravox.data.catalog import resolve_entry
 from ultravox.data.conversations import read_conversation
 from ultravox.data.opening import local_files, open_sets
-from ultravox.model.audio_encoders import WHISPER
+from ultravox.model.audio_encoders import FRAMES_PER_SECOND, WHISPER, encoded_seconds
 from ultravox.model.input_errors import InputError
 from ultravox.model.ultravox_model import UltravoxModel
 from ultravox.training.llm_families import packed_family
@@ -22,7 +22,6 @@ from ultravox.training.model_sizes import count
 from ultravox.training.settings import TrainSettings
 from ultravox.training.sharding import repeated_layers
 
-_FRAMES_PER_SECOND = 50
 _CHARACTERS_PER_TOKEN = 4.2
 _TOKENS_PER_SECOND = 3.5
 _ASSUMED_SECONDS = 16.0
@@ -75,6 +74,7 @@ def row_shape(settings: TrainSettings) -> RowShape:
                     rows.append((seconds, len(conversation.reply["content"]) / _CHARACTERS_PER_TOKEN))
     seconds = limit or _ASSUMED_SECONDS
     lengths, replies = zip(*(rows or [(seconds, seconds * _TOKENS_PER_SECOND)]), strict=True)
+    lengths = tuple(encoded_seconds(length, bool(settings.pad_audio_to_30s)) for length in lengths)
     mean = statistics.fmean(lengths)
     reply = min(statistics.fmean(replies), settings.max_response_tokens or math.inf) + 1
     return RowShape(mean, reply, statistics.pstdev(lengths) / (mean or 1), bool(rows))
@@ -92,7 +92,7 @@ class MemoryPlan:
         self.layers = [*repeated_layers(model.language_model), *repeated_layers(model.audio_tower)]
         self.in_layers = count(*self.layers)
         self.largest_layer = max(map(count, self.layers))
-        self.audio_tokens = shape.seconds * _FRAMES_PER_SECOND / model.config.stack_factor
+        self.audio_tokens = shape.seconds * FRAMES_PER_SECOND / model.config.stack_factor
         self.row_tokens = self.audio_tokens + _TURN_TOKENS + shape.reply_tokens
 
     def pass_rows(self, layout: Layout) -> float:
@@ -140,7 +140,7 @@ class MemoryPlan:
                 (self.trained + self.frozen - self.in_layers) * (1 + bool(self.teacher)) + 3 * self.largest_layer
             )
         activations = self._llm_activations(layout, tokens)
-        activations += self._encoder_activations(layout, rows * self.shape.seconds * _FRAMES_PER_SECOND)
+        activations += self._encoder_activations(layout, rows * self.shape.seconds * FRAMES_PER_SECOND)
         vocabulary = self.text.vocab_size
         logits = min(rows * self.shape.reply_tokens * vocabulary, CHUNK_ELEMENTS[layout.device])
         return {

@@ -15,6 +15,7 @@ from ultravox.model.lora_adapters import DEFAULT_ALPHA, DEFAULT_TARGETS, has_lor
 from ultravox.model.model_files import current_revision
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.model.ultravox_processing import UltravoxProcessor
+from ultravox.model.wandb_artifacts import local_source
 from ultravox.training.settings import LoraSettings, TrainSettings
 
 _ROLES = {"audio_model": "audio_tower", "text_model": "language_model"}
@@ -81,9 +82,13 @@ def _lora_config(key: str, wanted: LoraSettings, loaded: dict[str, Any] | None) 
 
 def set_up_model(settings: TrainSettings, dtype: torch.dtype) -> ModelSetup:
     """Also fills in the settings that were left to the defaults or to model_load_dir."""
-    load_dir = settings.model_load_dir = settings.model_load_dir and portable_id(settings.model_load_dir)
+    settings.model_load_dir = settings.model_load_dir and portable_id(settings.model_load_dir)
+    load_dir = settings.model_load_dir and local_source(settings.model_load_dir)
     config = _loaded_config(settings, load_dir) if load_dir else _new_config(settings)
     config.dtype = dtype
+    if settings.pad_audio_to_30s is not None:
+        config.pad_audio_to_30s = settings.pad_audio_to_30s
+    settings.pad_audio_to_30s = config.pad_audio_to_30s
     new_adapters = []
     for role, attribute in _ROLES.items():
         key, source = f"{role}_lora_config", getattr(config, f"{role}_id")
@@ -97,7 +102,7 @@ def set_up_model(settings: TrainSettings, dtype: torch.dtype) -> ModelSetup:
         setattr(settings, key, getattr(config, stored_key))
     settings.chat_template_kwargs = {**(config.chat_template_kwargs or {}), **settings.chat_template_kwargs}
     config.chat_template_kwargs = copy.deepcopy(settings.chat_template_kwargs)
-    check_encoder(config.audio_config, config.audio_latency_block_size)
+    check_encoder(config)
     _ = backbones_of(config)[1].model_class  # refuses an LLM that is not causal
     return ModelSetup(config, load_dir, tuple(new_adapters))
 

@@ -120,9 +120,16 @@ class CausalLayout:
 
 
 def _masked_attention(tensors: list[torch.Tensor], mask: torch.Tensor, scale: float, cap: float | None) -> torch.Tensor:
-    query, key, value = tensors  # (segments, heads, tokens, head width)
+    query, key, value = tensors
     if cap is None and not (_is_narrow_on_cpu(query) and key.shape[2] <= _MAX_EXPLICIT_KEYS):
         return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+    return explicit_attention(tensors, mask, scale, cap)
+
+
+def explicit_attention(
+    tensors: list[torch.Tensor], mask: torch.Tensor, scale: float, cap: float | None
+) -> torch.Tensor:
+    query, key, value = tensors  # (segments, heads, tokens, head width)
     # Query heads that share a key head are stacked, so keys are not repeated.
     scores = (query * scale).reshape(*key.shape[:2], -1, query.shape[3]) @ key.transpose(2, 3)
     if cap is not None:
@@ -164,7 +171,7 @@ def packed_attention(
     value: torch.Tensor,
     attention_mask: Any,
     *,
-    packed_layout: CausalLayout | ChunkLayout,
+    packed_layout: Any,
     scaling: float,
     softcap: float | None = None,
     **_: Any,

@@ -17,7 +17,7 @@ from ultravox.data.mix import Mix
 from ultravox.data.opening import open_sets
 from ultravox.data.settings import DatasetArgs, SetChoice
 from ultravox.data.skip_log import too_many_skipped
-from ultravox.evaluation.metrics import check_metric
+from ultravox.evaluation.scoring import check_scoring
 from ultravox.model.input_errors import InputError
 from ultravox.runtime.hardware import choose_dtype
 from ultravox.runtime.ranks import Ranks
@@ -62,7 +62,7 @@ def quick_check(data_set: DataSet, maker: ExampleMaker, max_share: float) -> Non
         raise too_many_skipped(len(problems), len(rows), max_share, problems[0])
 
 
-def _data_identity(data_set: DataSet) -> str:
+def data_identity(data_set: DataSet) -> str:
     templates = dataclasses.asdict(dataclasses.replace(data_set.entry, name="", path=None, eval_config=None))
     described = json.dumps([data_set.source.fingerprint, templates], sort_keys=True, default=str)
     digest = hashlib.sha256(described.encode()).hexdigest()[:12]
@@ -73,7 +73,7 @@ def _identity(settings: TrainSettings, setup: ModelSetup, mix: Mix | None, steps
     sets = mix.sets if mix else []
     streams = any(data_set.source.is_stream for data_set in sets)
     derived = {
-        "train_sets": [_data_identity(data_set) for data_set in sets],
+        "train_sets": [data_identity(data_set) for data_set in sets],
         "the global batch (batch_size x grad_accum_steps x num_processes)": mix and mix.global_batch,
         "the number of steps (max_steps or num_epochs)": steps,
         "num_processes, which splits streams,": ranks.size if streams else None,
@@ -93,14 +93,13 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
     train_sets = opened(settings.train_sets if settings.do_train else [], settings.train_dataset_args, "train")
     val_sets = opened(settings.val_sets, settings.val_dataset_args, "validation")
     eval_sets = opened(settings.eval_sets if settings.do_eval else [], settings.eval_dataset_args, "test")
-    for data_set in eval_sets:
-        check_metric(data_set.entry.eval_config)
     augmentations = read_augmentations(settings.train_augmentations, "train_augmentations")
     read_augmentations(settings.eval_augmentations, "eval_augmentations")
 
     dtype = choose_dtype(settings.data_type, ranks.device.type)
     settings.data_type = str(dtype).removeprefix("torch.")
     setup = set_up_model(settings, dtype)
+    check_scoring(eval_sets, settings.eval_references, setup.config)
     if settings.backend == "xla":
         check_for_xla(settings, setup.config)
     processor, tokenizer = set_up_processor(settings, setup)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import re
 import uuid
 from pathlib import Path
 from typing import Any
@@ -19,18 +20,30 @@ def check_reporters(settings: TrainSettings) -> None:
         require(name, f"report_logs_to {name}")
 
 
+def _read_lines(path: Path) -> list[dict[str, float]]:
+    lines = []
+    for line in path.read_text().splitlines() if path.is_file() else []:
+        with contextlib.suppress(ValueError):  # a kill may have cut the last line
+            lines.append(json.loads(line))
+    return lines
+
+
+def read_history(model: str) -> list[dict[str, float]]:
+    """What the run that made a model logged: all of it, or up to a checkpoint's step."""
+    folder = Path(model)
+    if checkpoint := re.fullmatch(r"checkpoint-(\d+)", folder.name):
+        return [line for line in _read_lines(folder.parent / METRICS_FILE) if line["step"] <= int(checkpoint[1])]
+    return _read_lines(folder / METRICS_FILE)
+
+
 class Reporter:
     """Used on the first rank alone. A run resumed at `step` drops later lines, which it will write again."""
 
     def __init__(self, settings: TrainSettings, folder: Path, step: int) -> None:
         self.path = folder / METRICS_FILE
-        kept = []
-        for line in self.path.read_text().splitlines() if step and self.path.exists() else []:
-            with contextlib.suppress(ValueError):  # a kill may have cut the last line
-                figures = json.loads(line)
-                if figures["step"] <= step and not any(name.startswith("eval/") for name in figures):
-                    kept.append(line + "\n")
-        write_atomically(self.path, "".join(kept))
+        kept = [line for line in _read_lines(self.path) if step and line["step"] <= step]
+        kept = [line for line in kept if not any(name.startswith("eval/") for name in line)]
+        write_atomically(self.path, (json.dumps(line) + "\n" for line in kept))
         self.wandb = self._start_wandb(settings, folder) if "wandb" in settings.report_logs_to else None
         self.tensorboard: Any = None
         if "tensorboard" in settings.report_logs_to:
@@ -60,6 +73,12 @@ class Reporter:
         if self.tensorboard:
             for name, value in figures.items():
                 self.tensorboard.add_scalar(name, value, step)
+
+    def log_model(self, name: str, files: list[Path]) -> None:
+        artifact = require("wandb", "W&B").Artifact(re.sub(r"[^A-Za-z0-9_.-]", "-", name), type="model")
+        for file in files:
+            artifact.add_file(str(file))
+        self.wandb.log_artifact(artifact)
 
     def flush(self) -> None:
         flush_to_disk(self.path)

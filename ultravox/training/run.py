@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import signal
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from ultravox.training.compiling import compile_layers
 from ultravox.training.model_sizes import count
 from ultravox.training.planning import explained_memory_errors
 from ultravox.training.preparation import Preparation, prepare
-from ultravox.training.reporting import check_reporters
+from ultravox.training.reporting import METRICS_FILE, check_reporters
 from ultravox.training.scoring import score_model
 from ultravox.training.session import Session, StopRequest, start_session
 from ultravox.training.settings import TrainSettings
@@ -124,10 +125,20 @@ def _carry_out(session: Session, prepared: Preparation, checkpoint: Path | None)
     if progress.cut_replies:
         log.info("max_response_tokens cut %d of %d replies.", progress.cut_replies, progress.samples)
     log.info("Saved the model in %s.", session.folder)
-    if prepared.eval_sets:
-        results = score_model(
-            session.settings, session.root, session.maker.processor, ranks, prepared.eval_sets, session.folder
+    if session.reporter and session.settings.log_model_artifact:
+        names = sorted({*session.model_files, run_folder.SETTINGS_FILE, METRICS_FILE})
+        session.reporter.log_model(
+            session.settings.exp_name or session.folder.name, [session.folder / n for n in names]
         )
-        for name, scores in results.items():
-            session.report({f"eval/{name}/{key}": value for key, value in scores.items() if isinstance(value, float)})
+    if prepared.eval_sets:
+        _score(session, prepared)
     return 0
+
+
+def _score(session: Session, prepared: Preparation) -> None:
+    # The model is saved and each batch's answers are kept, so SIGTERM may end the process at once.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(STOPPED_STATUS))
+    settings, folder, processor = session.settings, session.folder, session.maker.processor
+    results = score_model(settings, session.root, processor, session.ranks, prepared.eval_sets, folder, str(folder))
+    for name, scores in results.items():
+        session.report({f"eval/{name}/{key}": value for key, value in scores.items() if isinstance(value, float)})

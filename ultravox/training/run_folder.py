@@ -13,7 +13,8 @@ import yaml
 
 from ultravox.cli.yaml_files import read_yaml
 from ultravox.model.input_errors import InputError
-from ultravox.runtime.durable_files import PARTIAL_SUFFIX, remove, write_atomically
+from ultravox.model.wandb_artifacts import local_source
+from ultravox.runtime.durable_files import PARTIAL_SUFFIX, make_output_folder, remove, write_atomically
 from ultravox.training import checkpoints
 from ultravox.training.progress import Progress
 from ultravox.training.settings import TrainSettings
@@ -29,19 +30,14 @@ _RESULT_KEYS = (
     *("projector_ln_mid", "audio_latency_block_size", "chat_template", "chat_template_kwargs"),
     *("text_model_lora_config", "audio_model_lora_config", "loss_config", "loss_mask_type", "max_response_tokens"),
     *("train_dataset_args", "train_augmentations", "max_dropped_frames", "seed", "optimizer", "lr", "lr_scheduler"),
-    *("lr_scheduler_kwargs", "lr_warmup_steps", "weight_decay", "max_grad_norm"),
+    *("lr_scheduler_kwargs", "lr_warmup_steps", "weight_decay", "max_grad_norm", "pad_audio_to_30s"),
 )
 
 
 @contextlib.contextmanager
 def exclusive_use(folder: Path) -> Iterator[None]:
     """The system releases the lock when its process dies, and forked workers do not inherit it."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("w")
-    except OSError as error:
-        raise InputError(f"Cannot use output_dir {folder}: {error.strerror}.") from error
-    with lock:
+    with (make_output_folder(folder) / ".lock").open("w") as lock:
         deadline = time.monotonic() + _LOCK_WAIT_SECONDS
         while True:
             try:
@@ -86,7 +82,7 @@ def refuse_changes(earlier: dict[str, Any], now: dict[str, Any]) -> None:
 
 def checkpoint_in_load_dir(settings: TrainSettings) -> Path:
     """For resume_from_load_dir. model_load_dir becomes what that run itself started from, as its teacher did."""
-    folder = Path(str(settings.model_load_dir)).expanduser()
+    folder = Path(local_source(str(settings.model_load_dir))).expanduser()
     checkpoint = folder if (folder / checkpoints.CONTENTS_FILE).exists() else checkpoints.newest_whole(folder)[0]
     if checkpoint is None or checkpoints.find_damage(checkpoint):
         raise InputError(f"resume_from_load_dir needs a whole checkpoint, and {folder} holds none.")

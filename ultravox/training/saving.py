@@ -30,7 +30,7 @@ def write_model(session: Session, folder: Path) -> None:
         if first:
             for file in sorted(partial.iterdir(), key=lambda file: file.name == WEIGHTS_FILE):
                 flush_to_disk(file)
-                file.replace(folder / file.name)
+                session.model_files.add(file.replace(folder / file.name).name)
             partial.rmdir()
             flush_to_disk(folder)
     session.ranks.wait()

@@ -1,24 +1,35 @@
 """Scores a model on the ranks that hold it: at the end of a run, or for `evaluate`, which may shard it too."""
 
+import contextlib
+import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
 from ultravox.data.augmentation import read_augmentations
 from ultravox.data.data_set import DataSet
 from ultravox.data.opening import open_sets
-from ultravox.evaluation.metrics import check_metric
-from ultravox.evaluation.scoring import Evaluator
+from ultravox.evaluation.answering import Answerer
+from ultravox.evaluation.scoring import Evaluator, check_scoring
 from ultravox.evaluation.settings import EvaluateSettings
+from ultravox.inference.decoding import Decoding
 from ultravox.inference.responder import Responder
-from ultravox.model.input_errors import InputError
+from ultravox.model.model_files import current_revision
 from ultravox.model.ultravox_processing import UltravoxProcessor
+from ultravox.runtime.durable_files import make_output_folder
 from ultravox.runtime.hardware import choose_device, choose_dtype, tune_allocator
+from ultravox.runtime.journal import Journal, journal
 from ultravox.runtime.ranks import Ranks, join_ranks
 from ultravox.training.assembly import assemble
+from ultravox.training.generation import generate
 from ultravox.training.model_setup import set_up_model, set_up_processor
+from ultravox.training.preparation import data_identity
+from ultravox.training.reporting import read_history
 from ultravox.training.settings import TrainSettings
 from ultravox.training.sharding import build_mesh, release_gathered
 from ultravox.training.training_root import TrainingRoot
+
+_UNFINISHED_FILE = "predictions.partial-work"
 
 
 def score_model(
@@ -28,12 +39,33 @@ def score_model(
     ranks: Ranks,
     sets: list[DataSet],
     folder: Path,
+    source: str,
 ) -> dict[str, dict[str, Any]]:
-    options = {"max_new_tokens": settings.eval_max_tokens, "temperature": settings.eval_temperature}
-    sharded = hasattr(root, "reshard")
-    responder = Responder(root.eval().generate, processor, ranks.device, options, in_lockstep=sharded)
+    """`source` is where the root's weights are saved."""
+    decoding, sharded = Decoding(settings.eval_max_tokens, settings.eval_temperature), hasattr(root, "reshard")
+    responder = Responder(
+        functools.partial(generate, root.eval(), ranks if sharded else None), processor, decoding, sharded
+    )
     augmentations = read_augmentations(settings.eval_augmentations, "eval_augmentations")
-    results = Evaluator(responder, ranks, settings.eval_batch_size, settings.seed, augmentations).run(sets, folder)
+    opened: list[Journal] = []
+    with contextlib.ExitStack() as stack:
+
+        def open_journal() -> None:
+            # All that the predictions depend on. The metric, the batch size and the ranks may change.
+            identity = [
+                current_revision(source, "model"),
+                processor.config.to_dict(),
+                processor.tokenizer.chat_template,
+            ]
+            identity += [dataclasses.asdict(decoding), settings.seed, settings.eval_augmentations]
+            identity += [(one.entry.name, one.max_seconds, data_identity(one)) for one in sets]
+            opened.append(stack.enter_context(journal(folder / _UNFINISHED_FILE, identity)))
+
+        ranks.on_first(open_journal)
+        own_journal = opened[0] if opened else None
+        answerer = Answerer(processor, ranks, own_journal, settings.eval_batch_size, settings.seed, augmentations)
+        name = Path(source).name if Path(source).is_dir() else source
+        results = Evaluator(answerer, responder, settings.eval_references).run(sets, folder, name, read_history(source))
     release_gathered(root)
     return results
 
@@ -41,17 +73,13 @@ def score_model(
 def evaluate(settings: EvaluateSettings) -> None:
     args = settings.eval_dataset_args
     sets = open_sets(settings.eval_sets, settings.data_sets, args, "test", cache_dir=settings.cache_dir)
-    for data_set in sets:
-        check_metric(data_set.entry.eval_config)
     read_augmentations(settings.eval_augmentations, "eval_augmentations")
-    folder = Path(settings.output_dir or "runs/evaluation").expanduser()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot use output_dir {folder}: {error.strerror}.") from error
     tune_allocator(settings.use_fsdp)
     ranks, frozen = join_ranks(choose_device(settings.device)), TrainSettings(model_load_dir=settings.model)
     setup = set_up_model(frozen, choose_dtype(settings.data_type, ranks.device.type))
+    check_scoring(sets, settings.eval_references, setup.config)
+    folder = make_output_folder(Path(settings.output_dir or "runs/evaluation").expanduser())
     processor, _ = set_up_processor(frozen, setup)
     mesh = build_mesh(ranks, None) if settings.use_fsdp and ranks.size > 1 else None
-    score_model(settings, assemble(frozen, setup, ranks.device, mesh)[0], processor, ranks, sets, folder)
+    root, _ = assemble(frozen, setup, ranks.device, mesh)
+    score_model(settings, root, processor, ranks, sets, folder, str(setup.load_dir))

@@ -60,6 +60,7 @@ class Session:
     stop: StopRequest
     bar: ProgressBar | None = None
     grad_norm: float | None = None
+    model_files: set[str] = field(default_factory=set)
     _peak_memory_mb: float = 0.0
     _began: float = field(default_factory=time.perf_counter)
 

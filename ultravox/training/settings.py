@@ -15,6 +15,7 @@ from ultravox.data.settings import (
     SetEntry,
     loss_name,
 )
+from ultravox.evaluation.settings import reference_lines
 from ultravox.model.input_errors import InputError
 
 DATA_TYPES = ("auto", "bfloat16", "float16", "float32")
@@ -65,7 +66,7 @@ class TrainSettings:
     audio_model: str | None = None
     """The encoder, a Whisper or wav2vec2-family model: a Hub id or a folder."""
     model_load_dir: str | None = None
-    """Start from this Ultravox model, with its backbones and projector shape: a folder or a Hub id."""
+    """Start from this Ultravox model, with its backbones and projector shape: a folder, a Hub id or wandb://."""
     data_type: str = "auto"
     """The backbones' dtype: auto, bfloat16, float16 or float32. auto takes bfloat16 where the hardware has it."""
     projector_hidden_size: int | None = None
@@ -76,6 +77,8 @@ class TrainSettings:
     """Normalise inside the projector rather than after it. Unset: true, or the loaded model's."""
     audio_latency_block_size: int | None = None
     """Let a Whisper frame attend only to its own block of this many frames and to earlier blocks."""
+    pad_audio_to_30s: bool | None = None
+    """Pad every clip to 30 s, as llama.cpp does, for a GGUF export. Unset: false, or the loaded model's."""
     chat_template: str | None = None
     """Jinja text to use in place of the tokenizer's chat template."""
     chat_template_kwargs: dict[str, Any] = structured(dict)
@@ -135,6 +138,8 @@ class TrainSettings:
     """The longest reply generated for eval_sets."""
     eval_temperature: float = 0.0
     """Sampling temperature for eval_sets. 0 is greedy."""
+    eval_references: list[str] = structured()
+    """Lines to compare with: whisper (the encoder's own Whisper transcribing), llm (the LLM reading the transcript)."""
     seed: int = 42
     """Seeds new weights, the order of rows and augmentation."""
 
@@ -188,6 +193,8 @@ class TrainSettings:
     """Also log to wandb, tensorboard or both."""
     run_tags: list[str] = structured()
     """Tags of the W&B run."""
+    log_model_artifact: bool = False
+    """Upload the final model to W&B as an artifact named after the run. Needs wandb in report_logs_to."""
     resume: bool = False
     """Continue from the newest whole checkpoint in output_dir, or start fresh if there is none."""
     resume_from_load_dir: bool = False
@@ -232,6 +239,9 @@ class TrainSettings:
         self.lr_scheduler = self.lr_scheduler.lower()
         sinks = [one_of("report_logs_to", sink, ("wandb", "tensorboard", "none")) for sink in self.report_logs_to]
         self.report_logs_to = [sink for sink in sinks if sink != "none"]
+        if self.log_model_artifact and "wandb" not in self.report_logs_to:
+            raise InputError("log_model_artifact needs wandb in report_logs_to.")
+        self.eval_references = reference_lines(self.eval_references)
         for choice in (*self.train_sets, *self.val_sets, *self.eval_sets):
             choice.check()
 

@@ -55,8 +55,7 @@ def shard(root: TrainingRoot, mesh: DeviceMesh) -> None:
         fully_shard(layer, mesh=mesh, mp_policy=policy if trains else MixedPrecisionPolicy())
     # Embeddings and the head, which may be tied, stay in the root.
     fully_shard(root, mesh=mesh)
-    for method in ("encode_for_cache", "teach_for_cache", "generate"):
-        register_fsdp_forward_method(root, method)
+    register_fsdp_forward_method(root, "gathered")
 
 
 def held_share(root: nn.Module) -> float:

@@ -1,9 +1,9 @@
 """The one module that FSDP or DDP wraps. Its forward runs encoder, teacher, student and head, and returns the loss."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -16,6 +16,8 @@ from ultravox.training.losses import ChunkedHead, Head, cross_entropy, distillat
 from ultravox.training.packed_attention import PACKED_ATTENTION, CausalLayout
 from ultravox.training.packed_encoder import encode_packed_whisper
 from ultravox.training.packing import TokenLayout
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ class TrainingRoot(nn.Module):
         with torch.set_grad_enabled(self.encoder_trains and torch.is_grad_enabled()), self.model.precision_for(tower):
             return [frames.to(self.model.dtype) for frames in encode(tower, chunks, config.audio_latency_block_size)]
 
-    def _hear(self, chunks: list[AudioChunk], run_encoder: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    def hear(self, chunks: list[AudioChunk], run_encoder: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """The chunks' tokens, and a zero that keeps every trained audio weight in the graph on every rank."""
         features = [chunk.features for chunk in chunks if chunk.features is not None]
         encoded = self.encode(features) if features or run_encoder or self.encoder_trains else []
@@ -105,24 +107,37 @@ class TrainingRoot(nn.Module):
         tether = sum(tensor[0, 0] for tensor in (heard, *encoded[:1])) * 0
         return heard if chunks else heard[:0], torch.as_tensor(tether)
 
-    def _read(
-        self, llm: Any, layout: TokenLayout, audio: tuple[torch.Tensor, torch.Tensor] | None = None
+    def causal_layout(self, llm: Any, layout: TokenLayout) -> CausalLayout:
+        assert self.family is not None and layout.segments is not None
+        return CausalLayout(layout.segments, self.family.windows(self._decoder(llm).config), self.model.device)
+
+    def run_packed(self, llm: Any, embeddings: torch.Tensor, positions: torch.Tensor, attention: Any) -> torch.Tensor:
+        """(1, tokens, width) -> the final hidden states, (tokens, width)."""
+        inputs = {"inputs_embeds": embeddings, "position_ids": positions, "packed_layout": attention}
+        return self._decoder(llm)(**inputs, use_cache=False).last_hidden_state[0].to(self.model.dtype)
+
+    def read(
+        self,
+        llm: Any,
+        layout: TokenLayout,
+        audio: tuple[torch.Tensor, torch.Tensor] | None = None,
+        attention: Any = None,
     ) -> torch.Tensor:
-        """What `_head` takes at each predicting token: final hidden states, or logits on the plain path."""
+        """What `head` takes at each predicting token: final hidden states, or logits on the plain path."""
         ids, predict_at = self._place(layout.ids), self._place(layout.predict_at)
         with self.model.precision_for(llm):
             embeddings = llm.get_input_embeddings()(ids).to(self.model.dtype).flatten(0, 1)
             if audio is not None:
                 embeddings = embeddings.index_copy(0, self._place(layout.audio_at), audio[0]) + audio[1]
-            inputs = {"inputs_embeds": embeddings.view(*ids.shape, -1), "use_cache": False}
-            if self.family is None or layout.segments is None:
-                return llm(**inputs).logits.flatten(0, 1)[predict_at]
-            decoder = self._decoder(llm)
-            attention = CausalLayout(layout.segments, self.family.windows(decoder.config), ids.device)
-            outputs = decoder(**inputs, position_ids=self._place(layout.positions), packed_layout=attention)
-            return outputs.last_hidden_state[0].index_select(0, predict_at).to(self.model.dtype)
+            embeddings = embeddings.view(*ids.shape, -1)
+            if self.family is None:
+                return llm(inputs_embeds=embeddings, use_cache=False).logits.flatten(0, 1)[predict_at]
+            attention = attention or self.causal_layout(llm, layout)
+            return self.run_packed(llm, embeddings, self._place(layout.positions), attention).index_select(
+                0, predict_at
+            )
 
-    def _head(self, llm: Any) -> Head:
+    def head(self, llm: Any) -> Head:
         def logits(states: torch.Tensor) -> torch.Tensor:
             if self.family is None:
                 return states
@@ -133,12 +148,12 @@ class TrainingRoot(nn.Module):
 
     def _teacher_head(self, states: torch.Tensor) -> torch.Tensor:
         with self._as_teacher() as teacher:
-            return self._head(teacher)(states)
+            return self.head(teacher)(states)
 
     def teach(self, layout: TokenLayout | None) -> torch.Tensor:
         """The teacher's states at each predicting token. With no layout, it reads a dummy."""
         with self._as_teacher() as teacher:
-            return self._read(teacher, layout or Collator(self.family is not None).filler().student)
+            return self.read(teacher, layout or Collator(self.family is not None).filler().student)
 
     @staticmethod
     def _token_weights(batch: MicroBatch, plan: PassPlan) -> torch.Tensor:
@@ -155,8 +170,8 @@ class TrainingRoot(nn.Module):
         elif plan.run_teacher:
             self.teach(None)
         llm = self.model.language_model
-        states = self._read(llm, batch.student, self._hear(batch.chunks, plan.run_encoder))
-        head = ChunkedHead(self._head(llm), self._head_trains, int(self.model.config.vocab_size or 1))
+        states = self.read(llm, batch.student, self.hear(batch.chunks, plan.run_encoder))
+        head = ChunkedHead(self.head(llm), self._head_trains, int(self.model.config.vocab_size or 1))
         weights, split, losses = self._place(self._token_weights(batch, plan)), batch.cross_entropy_tokens, []
         if split:
             losses.append(head.loss(states[:split], weights[:split], cross_entropy(self._place(batch.targets))))
@@ -165,19 +180,16 @@ class TrainingRoot(nn.Module):
             losses.append(head.loss(states[split:], weights[split:], divergence))
         return torch.stack(losses).sum(0)
 
-    # FSDP gathers the root's weights around these, so they cannot be the methods that `forward` calls.
-    def encode_for_cache(self, features: list[torch.Tensor]) -> list[torch.Tensor]:
-        return self.encode(features)
+    def gathered(self, work: Callable[[], Result]) -> Result:
+        """For any use of the model outside `forward`: FSDP gathers the root's weights around this method."""
+        return work()
 
-    def teach_for_cache(self, layout: TokenLayout | None) -> torch.Tensor:
-        return self.teach(layout)
-
-    def generate(self, **inputs: Any) -> torch.Tensor:
-        """The model's own `generate`, with stock attention for the while."""
+    @contextlib.contextmanager
+    def stock_attention(self) -> Iterator[None]:
         for part, implementation in self._stock_attention:
             part.set_attn_implementation(implementation)
         try:
-            return self.model.generate(**inputs)
+            yield
         finally:
             for part, _ in self._stock_attention:
                 part.set_attn_implementation(PACKED_ATTENTION)

@@ -102,7 +102,7 @@ class XlaRoot(TrainingRoot):
         def columns(places: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
             return self.place_rows(grid.scattered(places, values)).transpose(0, 1)
 
-        head = ChunkedHead(self._head(llm), self._head_trains, grid.rows * int(self.model.config.vocab_size or 1))
+        head = ChunkedHead(self.head(llm), self._head_trains, grid.rows * int(self.model.config.vocab_size or 1))
         weights, split, losses = self._token_weights(batch, plan), batch.cross_entropy_tokens, []
         if split:
             targets = columns(predict_at, batch.targets)

@@ -1,0 +1,137 @@
+"""Has the ranks answer every row of a set, in batches of similar length, and keeps each finished round on disk."""
+
+import dataclasses
+import json
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from ultravox.data.augmentation import Augmentation, augment
+from ultravox.data.conversations import Conversation, read_conversation
+from ultravox.data.data_set import DataSet, SkippedRow
+from ultravox.data.records import estimated_seconds
+from ultravox.evaluation.estimates import Answer
+from ultravox.inference.responder import Request
+from ultravox.model.audio_encoders import FRAMES_PER_SECOND, encoded_seconds
+from ultravox.model.chat_text import AUDIO_PLACEHOLDER, TOKEN_BREAK, Message, with_transcripts
+from ultravox.model.input_errors import InputError
+from ultravox.model.ultravox_processing import UltravoxProcessor
+from ultravox.model.waveforms import SAMPLE_RATE
+from ultravox.runtime.journal import Journal
+from ultravox.runtime.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+Respond = Callable[[list[Request]], list[str]]
+
+
+@dataclass
+class Answers:
+    """By row number. `seconds` is the time that answering took."""
+
+    answered: dict[int, Answer] = field(default_factory=dict)
+    skipped: dict[int, SkippedRow] = field(default_factory=dict)
+    audio_seconds: float = 0.0
+    seconds: float = 0.0
+
+    def add(self, record: dict[str, Any]) -> None:
+        for part in record["parts"]:
+            self.answered |= {index: Answer(**values) for index, values in part["answered"]}
+            self.skipped |= {index: SkippedRow(**values) for index, values in part["skipped"]}
+            self.audio_seconds += part["audio_seconds"]
+        self.seconds += record["seconds"]
+
+
+def _reference(reply: Message | None) -> str:
+    if reply is None:
+        raise InputError("The row has no reference: give 'text' or 'response'.")
+    if calls := [call["function"] for call in reply.get("tool_calls", [])]:
+        return json.dumps([{key: call[key] for key in ("name", "arguments")} for call in calls], ensure_ascii=False)
+    return reply["content"].replace(TOKEN_BREAK, "")
+
+
+def _question(conversation: Conversation) -> str:
+    turns = conversation.turns
+    turns = with_transcripts(turns, conversation.transcripts) if conversation.transcripts else turns
+    asked = [turn["content"] for turn in turns if turn["role"] == "user"]
+    return asked[-1].replace(AUDIO_PLACEHOLDER, "[audio]").replace(TOKEN_BREAK, "") if asked else ""
+
+
+@dataclass(frozen=True)
+class Answerer:
+    """Only the first rank has a `journal`."""
+
+    processor: UltravoxProcessor
+    ranks: Ranks
+    journal: Journal | None
+    batch_size: int
+    seed: int
+    augmentations: list[Augmentation]
+
+    def waveforms(self, data_set: DataSet, index: int, conversation: Conversation) -> list[np.ndarray]:
+        rng = np.random.default_rng([self.seed, index])
+        return [augment(clip.read(data_set.max_seconds), self.augmentations, rng) for clip in conversation.clips]
+
+    def _request(self, data_set: DataSet, index: int, conversation: Conversation, from_text: bool) -> Request:
+        turns, config = conversation.turns, self.processor.config
+        if from_text and conversation.clips:
+            if conversation.transcripts is None:
+                raise InputError("The row has no 'text' for the LLM to read.")
+            turns = with_transcripts(turns, conversation.transcripts)
+        pieces = self.processor.chat.encode_around_audio(self.processor.chat.render(turns, conversation.tools))
+        waveforms = [] if from_text else self.waveforms(data_set, index, conversation)
+        seconds = sum(encoded_seconds(len(clip) / SAMPLE_RATE, config.pad_audio_to_30s) for clip in waveforms)
+        tokens = sum(map(len, pieces)) + round(seconds * FRAMES_PER_SECOND / config.stack_factor)
+        if config.context_length and tokens >= config.context_length:
+            raise InputError(f"The row is too long: it has {tokens} tokens, and the LLM takes {config.context_length}.")
+        return Request(turns, waveforms, conversation.tools, (self.seed, index))
+
+    def _batch(self, data_set: DataSet, indices: list[int], respond: Respond, from_text: bool) -> dict[str, Any]:
+        requests, asked, skipped = [], [], []
+        for index in indices:
+            row = data_set.row(index)
+            try:
+                conversation = read_conversation(row.record, row.entry)
+                answer = {"reference": _reference(conversation.reply), "question": _question(conversation)}
+                requests.append(self._request(data_set, index, conversation, from_text))
+                asked.append((index, answer))
+            except InputError as error:
+                skipped.append((index, dataclasses.asdict(SkippedRow.of(row, error))))
+        replies = zip(asked, respond(requests), strict=True)
+        return {
+            "answered": [(index, answer | {"prediction": reply}) for (index, answer), reply in replies],
+            "skipped": skipped,
+            "audio_seconds": sum(len(clip) for request in requests for clip in request.waveforms) / SAMPLE_RATE,
+        }
+
+    def _earlier(self, label: str) -> Answers:
+        answers = Answers()
+        for record in self.journal.results() if self.journal else []:
+            if record["label"] == label:
+                answers.add(record)
+        return answers
+
+    def answer(self, data_set: DataSet, label: str, respond: Respond, from_text: bool = False) -> Answers:
+        """With `from_text`, `respond` gets each transcript in place of its clip. `label` names this work."""
+        ranks, answers = self.ranks, self.ranks.on_first(lambda: self._earlier(label))
+        order = [
+            index for index in range(data_set.size) if index not in answers.answered and index not in answers.skipped
+        ]
+        if len(order) < data_set.size:
+            log.info("Continuing %s after %d of %d rows.", label, data_set.size - len(order), data_set.size)
+        if not data_set.source.is_stream:
+            order.sort(key=lambda index: -estimated_seconds(data_set.source.metadata(index)))
+        size = self.batch_size * ranks.size
+        for start in tqdm(range(0, len(order), size), f"Answering {label}", disable=None if ranks.is_first else True):
+            began, own = time.perf_counter(), order[start + ranks.rank : start + size : ranks.size]
+            parts = ranks.gather(self._batch(data_set, own, respond, from_text))
+            record = {"label": label, "parts": parts, "seconds": time.perf_counter() - began}
+            answers.add(record)
+            if self.journal:
+                self.journal.add(record)
+        return answers

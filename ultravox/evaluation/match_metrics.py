@@ -1,0 +1,95 @@
+"""Metrics by which a reply is right or wrong: text, multiple choice, JSON and tool calls."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ultravox.evaluation.estimates import Answer, Measurement
+from ultravox.model.input_errors import InputError
+
+_DEFAULT_CHOICES = ["A", "B", "C", "D", "E"]
+
+
+def text_match(name: str, answers: list[Answer], _args: dict[str, Any]) -> Measurement:
+    pairs = [[" ".join(text.casefold().split()) for text in (one.reference, one.prediction)] for one in answers]
+    hits = [wanted == given if name == "exact_match" else wanted in given for wanted, given in pairs]
+    return Measurement.of_hits(hits, {"normalizer": "letter case and spacing"})
+
+
+def chosen(text: str, choices: list[str]) -> str | None:
+    """The choice that a reply states as its answer, begins with, or alone mentions."""
+    by_spelling = {choice.casefold(): choice for choice in choices}
+    any_choice = "|".join(map(re.escape, sorted(choices, key=len, reverse=True)))
+    # A lone letter before another word is "a" or "I" as often as it is a choice.
+    as_word = r"(?![aAI] (?!is\b|or\b|and\b|because\b)[a-z])"
+    stated = re.findall(rf"(?i:answer|choice|option)(?: is|:)[\s:*(\"']*{as_word}((?i:{any_choice}))(?!\w)", text)
+    leading = re.findall(rf"^[\s*(\[\"']*((?i:{any_choice}))[*\"']*(?:[.,:!)\]](?!\w)|\s*$|\n)", text)
+    mentioned = {
+        found.casefold()
+        for found in re.findall(rf"(?<![\w']){as_word}((?i:{any_choice}))(?![\w'])", text)
+        if len(found) > 1 or found in choices
+    }
+    found = stated[-1:] or leading or (list(mentioned) if len(mentioned) == 1 else [])
+    return by_spelling[found[0].casefold()] if found else None
+
+
+def multiple_choice(_name: str, answers: list[Answer], args: dict[str, Any]) -> Measurement:
+    choices = [str(choice) for choice in args.get("choices") or _DEFAULT_CHOICES]
+    wanted = [chosen(answer.reference, choices) for answer in answers]
+    given = [chosen(answer.prediction, choices) for answer in answers]
+    if None in wanted:
+        raise InputError(
+            f"The reference {answers[wanted.index(None)].reference!r:.60} is none of {', '.join(choices)}. "
+            "List the choices in eval_config.args.choices."
+        )
+    details = {"unanswered": given.count(None), "normalizer": f"the choice among {', '.join(choices)}"}
+    return Measurement.of_hits([a == b for a, b in zip(wanted, given, strict=True)], details)
+
+
+def _number(text: str) -> float | int:
+    return int(number) if (number := float(text)).is_integer() else number
+
+
+def _json_values(text: str) -> Iterator[Any]:
+    """The objects and arrays in a reply, whatever prose, fences or tags surround them."""
+    decoder, position, opening = json.JSONDecoder(parse_float=_number), 0, re.compile(r"[{\[]")
+    while match := opening.search(text, position):
+        try:
+            value, position = decoder.raw_decode(text, match.start())
+            yield value
+        except (ValueError, RecursionError):
+            position = match.end()
+
+
+def _canonical(value: Any) -> str:
+    """As text, since Python would take true to equal 1."""
+    return json.dumps(value, sort_keys=True)
+
+
+def json_match(_name: str, answers: list[Answer], _args: dict[str, Any]) -> Measurement:
+    wanted = [next(_json_values(answer.reference), None) for answer in answers]
+    given = [next(_json_values(answer.prediction), None) for answer in answers]
+    if None in wanted:
+        raise InputError(f"The reference {answers[wanted.index(None)].reference!r:.60} holds no JSON object or array.")
+    details = {"unanswered": given.count(None), "normalizer": "the first JSON object or array, in any key order"}
+    return Measurement.of_hits([_canonical(a) == _canonical(b) for a, b in zip(wanted, given, strict=True)], details)
+
+
+def _calls(value: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(value, list):
+        yield from (call for item in value for call in _calls(item))
+    elif isinstance(value, dict) and isinstance(value.get("name"), str):
+        arguments = value.get("arguments", value.get("parameters")) or {}
+        if isinstance(arguments, str):  # as OpenAI writes them
+            arguments = next(_json_values(arguments), arguments)
+        yield value["name"], _canonical(arguments)
+    elif isinstance(value, dict):
+        yield from _calls(value.get("function") or value.get("tool_calls"))
+
+
+def tool_call_match(_name: str, answers: list[Answer], _args: dict[str, Any]) -> Measurement:
+    pairs = [[sorted(_calls(list(_json_values(text)))) for text in (a.reference, a.prediction)] for a in answers]
+    names = [[name for name, _ in wanted] == [name for name, _ in given] for wanted, given in pairs]
+    details = {"tool_name_match": sum(names) / len(names), "normalizer": "JSON calls, in any order"}
+    return Measurement.of_hits([wanted == given for wanted, given in pairs], details)

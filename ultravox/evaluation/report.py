@@ -1,0 +1,78 @@
+"""Renders report.html: one file, with its audio inside, that runs no script and fetches nothing."""
+
+import base64
+import difflib
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from ultravox.data.data_set import SkippedRow
+from ultravox.evaluation.estimates import Answer, Measurement
+from ultravox.evaluation.loss_curves import loss_chart
+from ultravox.model.input_errors import require
+from ultravox.model.waveforms import SAMPLE_RATE
+
+_WORST_ROWS = 20
+_LONGEST_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class WorstRow:
+    """`differences` is stretches of words: (same, "", ""), or ("", missing, extra). `clips` is MP3s in base64."""
+
+    place: str
+    answer: Answer
+    differences: list[tuple[str, str, str]]
+    clips: list[str]
+
+
+@dataclass(frozen=True)
+class SetReport:
+    name: str
+    scores: dict[str, Any]
+    worst: list[WorstRow]
+    skipped: list[SkippedRow]
+
+
+def _differences(reference: str, prediction: str) -> list[tuple[str, str, str]]:
+    wanted, given, stretches = reference.split(), prediction.split(), []
+    for kind, start, end, other_start, other_end in difflib.SequenceMatcher(None, wanted, given, False).get_opcodes():
+        ours, theirs = " ".join(wanted[start:end]), " ".join(given[other_start:other_end])
+        stretches.append((ours, "", "") if kind == "equal" else ("", ours, theirs))
+    return stretches
+
+
+def _mp3(waveform: np.ndarray) -> str:
+    av, file = require("av", "The report"), io.BytesIO()
+    with av.open(file, "w", format="mp3") as container:
+        stream = container.add_stream("libmp3lame", rate=SAMPLE_RATE, layout="mono", bit_rate=40_000)
+        samples = np.ascontiguousarray(waveform[None, : _LONGEST_SECONDS * SAMPLE_RATE], np.float32)
+        frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout="mono")
+        frame.sample_rate, frame.pts = SAMPLE_RATE, 0
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def worst_rows(
+    answers: dict[int, Answer], measurement: Measurement, source: Callable[[int], tuple[str, list[np.ndarray]]]
+) -> list[WorstRow]:
+    """`source` gives a row's place in its file, and its clips."""
+    indices, faults, rows = sorted(answers), measurement.faults, {}
+    ranked = sorted((at for at in range(len(indices)) if faults[at] > 0), key=lambda at: -faults[at])[:_WORST_ROWS]
+    for at in sorted(ranked):  # a stream is cheap to read only forwards
+        answer, (place, clips) = answers[indices[at]], source(indices[at])
+        pair = measurement.compared[at] if measurement.compared else (answer.reference, answer.prediction)
+        rows[at] = WorstRow(place, answer, _differences(*pair), [_mp3(clip) for clip in clips])
+    return [rows[at] for at in ranked]
+
+
+def render_report(sets: list[SetReport], model_name: str, history: list[dict[str, float]]) -> str:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    page = environment.get_template("report.html.jinja")
+    return page.render(sets=sets, model_name=model_name, chart=loss_chart(history), longest_seconds=_LONGEST_SECONDS)

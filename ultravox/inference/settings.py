@@ -1,0 +1,69 @@
+"""The options of `infer` and `demo`. The docstrings are the text of `--help`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ultravox.cli.value_checks import at_least
+from ultravox.model.input_errors import InputError
+
+
+@dataclass
+class ReplySettings:
+    """Which model answers, and how."""
+
+    model: str = ""
+    """A run folder, a checkpoint folder, a Hub id or wandb://entity/project/artifact:version."""
+    system_prompt: str | None = None
+    """A system message to put first."""
+    max_new_tokens: int = 256
+    """The longest reply."""
+    temperature: float | None = None
+    """Sampling temperature. 0 is greedy. Unset: 0, or 1 with top_p or top_k."""
+    top_p: float | None = None
+    """Sample only from the likeliest tokens that together have this probability."""
+    top_k: int | None = None
+    """Sample only from this many likeliest tokens."""
+    repetition_penalty: float | None = None
+    """Above 1, makes tokens that have already occurred less likely."""
+    seed: int | None = None
+    """Makes sampling repeatable."""
+    data_type: str = "auto"
+    """auto, bfloat16, float16 or float32."""
+    device: str = "auto"
+    """auto, cpu, cuda or mps."""
+
+    def check(self) -> None:
+        if not self.model:
+            raise InputError("Give --model.")
+        at_least(1, self, "max_new_tokens", "top_k")
+        at_least(0, self, "temperature", "seed")
+        at_least(0.001, self, "top_p", "repetition_penalty")
+        if (self.top_p or 0) > 1:
+            raise InputError(f"top_p must be at most 1, not {self.top_p:g}.")
+        if self.temperature == 0 and (self.top_p or self.top_k):
+            raise InputError("top_p and top_k shape sampling, which temperature 0 turns off. Remove one or the other.")
+
+    @property
+    def generation_options(self) -> dict[str, Any]:
+        names = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty")
+        return {name: getattr(self, name) for name in names}
+
+
+@dataclass
+class InferSettings(ReplySettings):
+    """What to ask, and how to answer."""
+
+    audio: list[str] = field(default_factory=list)
+    """The clips of one turn, in any common format."""
+    prompt: str | None = None
+    """The user's turn, with <|audio|> where each clip goes. Unset: asks for a transcript."""
+    chat: bool = False
+    """Go on with a turn for each line of input. `/audio FILE` adds a clip to the next, and `/reset` starts anew."""
+
+
+@dataclass
+class DemoSettings(ReplySettings):
+    """The page to serve."""
+
+    port: int = 7860
+    """The port on 127.0.0.1."""

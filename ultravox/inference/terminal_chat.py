@@ -1,0 +1,69 @@
+"""Talks to a model on the terminal: one turn, or a turn for each line of input."""
+
+import sys
+
+import numpy as np
+import torch
+
+from ultravox.inference.chat_session import ChatSession, load_model
+from ultravox.inference.settings import InferSettings
+from ultravox.model.chat_text import AUDIO_PLACEHOLDER
+from ultravox.model.input_errors import InputError
+from ultravox.model.ultravox_pipeline import read_request
+from ultravox.model.waveforms import read_audio
+
+_COMMANDS = "`/audio FILE` adds a clip to the next turn, `/reset` starts anew, and Ctrl-D ends."
+
+
+def placed_prompt(text: str, clips: int) -> str | None:
+    """Typed text, with its clips at the end unless it places them. With no text, None asks for a transcript."""
+    if not text.strip():
+        return None
+    return text if AUDIO_PLACEHOLDER in text else text + f" {AUDIO_PLACEHOLDER}" * clips
+
+
+def user_turn(prompt: str | None, clips: list[str] | list[np.ndarray]) -> tuple[str, list[np.ndarray]]:
+    (turn,), waveforms = read_request({"audios": clips, "prompt": prompt})
+    return turn["content"], waveforms
+
+
+def _answer(session: ChatSession, turn: tuple[str, list[np.ndarray]], settings: InferSettings) -> None:
+    for piece in session.reply(*turn, **settings.generation_options):
+        print(piece, end="", flush=True)
+    print(flush=True)
+
+
+def _converse(session: ChatSession, settings: InferSettings) -> None:
+    clips: list[np.ndarray] = []
+    if sys.stdin.isatty():
+        print(_COMMANDS, file=sys.stderr)
+    while True:
+        try:
+            line = input("> " if sys.stdin.isatty() else "").strip()
+        except EOFError:
+            if clips:
+                _answer(session, user_turn(None, clips), settings)
+            return
+        command, _, argument = line.partition(" ")
+        try:
+            if command == "/audio":
+                clips.append(read_audio(argument.strip().strip("'\"")))
+            elif command == "/reset":
+                session, clips = ChatSession(session.model, session.processor, settings.system_prompt), []
+            elif line or clips:
+                _answer(session, user_turn(placed_prompt(line, len(clips)), clips), settings)
+                clips = []
+        except InputError as error:
+            if not sys.stdin.isatty():
+                raise  # a script's later turns would make no sense
+            print(f"error: {error}", file=sys.stderr)
+
+
+def infer(settings: InferSettings) -> None:
+    first = user_turn(settings.prompt, settings.audio) if settings.audio or settings.prompt else None
+    session = ChatSession(*load_model(settings.model, settings.device, settings.data_type), settings.system_prompt)
+    torch.manual_seed(torch.seed() if settings.seed is None else settings.seed)
+    if first:
+        _answer(session, first, settings)
+    if settings.chat:
+        _converse(session, settings)
