@@ -28,11 +28,11 @@ def test_later_files_override_earlier_ones_and_flags_override_files(tmp_path):
         "007",
         "{name: y, weight: 2}",
     ]
-    settings, is_demo = read_settings([*files, *flags, "--exp_name", "x"])
+    settings, is_demo = read_settings([*files, *flags, "--pad_audio_to_30s", "--exp_name", "x"])
     assert (settings.lr, settings.seed, settings.batch_size, settings.backend, is_demo) == (1e-3, 2, 3, "auto", False)
     assert dataclasses.astuple(settings.text_model_lora_config) == (8, 16, ["q_proj", "v_proj"], [])
     assert [(choice.name, choice.weight) for choice in settings.val_sets] == [("007", 1), ("y", 2)]
-    assert settings.distils and settings.resume
+    assert settings.distils and settings.resume and settings.pad_audio_to_30s
 
 
 def test_the_demo_applies_only_when_nothing_names_another_run():

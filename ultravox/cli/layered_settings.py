@@ -35,14 +35,14 @@ def structured(default_factory: Any = list) -> Any:
     return simple_parsing.field(default_factory=default_factory, type=_flag_value, metavar="YAML", **shape)
 
 
-def _flag_names(settings: Any, prefix: str = "") -> dict[str, bool]:
-    """Each dotted key, and whether it is a group of keys."""
+def _flag_types(settings: Any, prefix: str = "") -> dict[str, Any]:
+    """The declared type of each dotted key."""
     names = {}
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
-        names[prefix + field.name] = dataclasses.is_dataclass(value)
+        names[prefix + field.name] = field.type
         if dataclasses.is_dataclass(value):
-            names |= _flag_names(value, f"{prefix}{field.name}.")
+            names |= _flag_types(value, f"{prefix}{field.name}.")
     return names
 
 
@@ -64,8 +64,8 @@ def read_layers(settings_class: Any, argv: Sequence[str], program: str, descript
         "--config_path", nargs="+", action="extend", default=[], metavar="FILE", help="YAML files, later over earlier."
     )
     parser.add_arguments(settings_class, dest="settings")
-    known, given, words = _flag_names(settings_class()), [], []
-    for word in argv:
+    known, given, words = _flag_types(settings_class()), [], []
+    for word, following in zip(argv, [*argv[1:], "--"], strict=False):
         if word.startswith("--") and " " not in word.partition("=")[0]:
             flag, equals, value = word.partition("=")
             name = normal_key(flag[2:])
@@ -73,16 +73,18 @@ def read_layers(settings_class: Any, argv: Sequence[str], program: str, descript
                 convert(_nested(name, word), settings_class)  # names the nearest key
                 raise InputError(f"Unknown flag '--{name}'. {suggestion(name, known)}")
             given.append(name)
+            if known.get(name) == bool | None and not equals and following.startswith("--"):
+                equals, value = "=", "true"  # simple-parsing would leave it unset
             word = f"--{name}{equals}{value}"
         words.append(word)
-    groups = [name for name in dict.fromkeys(given) if known.get(name)]
+    groups = [name for name in dict.fromkeys(given) if dataclasses.is_dataclass(known.get(name))]
     for group in groups:
         parser.add_argument(f"--{group}", type=_flag_value, dest=f"whole_{group}", help=argparse.SUPPRESS)
     parsed = parser.parse_args(words)
     layers = [read_yaml(path) for path in parsed.config_path]
     layers += [_nested(group, getattr(parsed, f"whole_{group}")) for group in groups]
     for name in given:
-        if known.get(name) is False:
+        if name in known and name not in groups:
             setting = operator.attrgetter(name)(parsed.settings)
             if isinstance(setting, list):
                 setting = [item for entry in setting for item in (entry if isinstance(entry, list) else [entry])]

@@ -20,6 +20,12 @@ def hub_revision(revision: str | None) -> str | None:
     return None if revision is None or revision.startswith(LOCAL_REVISION) else revision
 
 
+def portable_id(source: str) -> str:
+    """A folder as an absolute path, so that the saved model finds it from anywhere."""
+    folder = Path(source).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else source
+
+
 def read_config_file(source: str, role: str, **hub_options: Any) -> Path:
     if Path(source).is_dir():
         if not (Path(source) / "config.json").is_file():

@@ -49,6 +49,7 @@ class UltravoxConfig(transformers.PreTrainedConfig):
     audio_token_index: int | None = None
     audio_model_lora_config: dict[str, Any] | None = None
     text_model_lora_config: dict[str, Any] | None = None
+    text_model_quantization: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     stop_token_ids: list[int] | None = None
     vocab_size: int | None = None

@@ -15,9 +15,12 @@ from torch import nn
 from .audio_encoders import check_encoder, encode_chunks
 from .backbones import backbones_of
 from .input_errors import InputError
+from .layer_lists import quantized_linears
 from .lora_adapters import add_lora, has_lora, is_adapter, peft_name, plain_name
 from .model_files import open_weights
+from .packed_layers import QAT
 from .projector import UltravoxProjector
+from .rounded_layers import RoundedLinear, rounding_once
 from .ultravox_config import UltravoxConfig, hub_options_of
 from .wandb_artifacts import local_source
 
@@ -58,6 +61,10 @@ class UltravoxModel(transformers.PreTrainedModel):
                 module = backbone.load(config.dtype) if backbone.source else backbone.build(config.dtype)
             if has_lora(lora_config := getattr(config, f"{backbone.role}_lora_config")):
                 add_lora(module, lora_config, backbone.role)
+            if (quantization := backbone.quantization) and quantization["mode"] == QAT:
+                for name in quantized_linears(module):
+                    layer = RoundedLinear(module.get_submodule(name), quantization["bits"], quantization["group_size"])
+                    module.set_submodule(name, layer)
             setattr(self, backbone.attribute, module)
         self.multi_modal_projector = UltravoxProjector(config).to(config.dtype)
         # Set when trained weights are held in fp32 beside narrower backbones.
@@ -85,7 +92,7 @@ class UltravoxModel(transformers.PreTrainedModel):
         """Load a checkpoint. The stock loader is not used, as it would re-initialise the backbones as missing."""
         source, hub_options = local_source(str(pretrained_model_name_or_path)), hub_options_of(kwargs)
         if kwargs.get("quantization_config") is not None:
-            raise InputError("from_pretrained does not take quantization_config.")
+            raise InputError("from_pretrained does not take quantization_config. Use `ultravox export --quantize`.")
         config = copy.deepcopy(config) if config is not None else UltravoxConfig.read(source, **hub_options)
         config.name_or_path = source
         dtype = kwargs.get("dtype") or kwargs.get("torch_dtype") or "auto"
@@ -223,7 +230,7 @@ class UltravoxModel(transformers.PreTrainedModel):
     def generate_from(self, input_ids: torch.Tensor, embeddings: torch.Tensor, **kwargs: Any) -> Any:
         if not kwargs.keys() & {"max_length", "generation_config"}:
             kwargs.setdefault("max_new_tokens", 256)
-        with self.precision_for(self.language_model):
+        with self.precision_for(self.language_model), rounding_once(self.language_model):
             return self.language_model.generate(input_ids=input_ids, inputs_embeds=embeddings, **kwargs)
 
 

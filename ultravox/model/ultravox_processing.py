@@ -40,11 +40,11 @@ def load_feature_extractor(config: UltravoxConfig) -> Any:
         raise InputError(f"audio_model '{source}' has no preprocessor_config.json: {first_line(error)}") from error
 
 
-def load_tokenizer(source: str, config: UltravoxConfig, **hub_options: Any) -> Any:
+def load_tokenizer(source: str, text_config: Any, **hub_options: Any) -> Any:
     try:
         # The LLM's config keeps transformers from reading ours and asking to run its code.
         return transformers.AutoTokenizer.from_pretrained(
-            source, config=config.text_config, trust_remote_code=False, **hub_options
+            source, config=text_config, trust_remote_code=False, **hub_options
         )
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load a tokenizer from '{source}': {first_line(error)}") from error
@@ -69,7 +69,7 @@ class UltravoxProcessor(transformers.ProcessorMixin):
     def from_config(cls, config: UltravoxConfig) -> "UltravoxProcessor":
         """The processor of a new model, from its backbones."""
         revision = hub_revision(config.text_model_revision)
-        tokenizer = load_tokenizer(str(config.text_model_id), config, revision=revision)
+        tokenizer = load_tokenizer(str(config.text_model_id), config.text_config, revision=revision)
         return cls(load_feature_extractor(config), tokenizer, config)
 
     @classmethod
@@ -88,7 +88,7 @@ class UltravoxProcessor(transformers.ProcessorMixin):
             extractor = getattr(transformers, settings["feature_extractor_type"]).from_dict(settings)
         else:
             extractor = load_feature_extractor(config)
-        return cls(extractor, load_tokenizer(source, config, **hub_options), config)
+        return cls(extractor, load_tokenizer(source, config.text_config, **hub_options), config)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
         self.tokenizer.save_pretrained(save_directory)

@@ -1,5 +1,6 @@
 """Loads the weights and builds the training root: whole on one device, or sharded as it loads."""
 
+import copy
 import logging
 from typing import Any
 
@@ -48,10 +49,13 @@ def assemble(
     model.multi_modal_projector.to(device)
     mark_trainable(model, settings)
     loaded = model.claim_checkpoint(checkpoint, setup.new_adapters) if setup.load_dir else {}
-    needs_copy = settings.distils and settings.text_model_lora_config.unfreeze_layers
-    root = root_class(model, load(text, "teacher") if needs_copy else None, settings.loss_config.kl_temperature)
+    teacher = teacher_backbone(settings, setup)
+    root = root_class(model, teacher and load(teacher, "teacher"), settings.loss_config.kl_temperature)
+    if settings.loss_config.teacher_hears_audio:
+        root.teacher_projector = copy.deepcopy(model.multi_modal_projector).requires_grad_(False)
     if root.family is None:
-        log.info("This '%s' LLM trains on the plain padded forward, which is slower.", text.config.model_type)
+        kinds = " or ".join(dict.fromkeys(one.config.model_type for one in (text, teacher) if one))
+        log.info("This '%s' LLM trains on the plain padded forward, which is slower.", kinds)
     if settings.gradient_checkpointing:
         for backbone in (model.language_model, *([model.audio_tower] if root.encoder_trains else [])):
             backbone.activation_checkpointing_enable({"use_reentrant": False})
@@ -60,7 +64,18 @@ def assemble(
         shard(root, mesh)
         install_shards(root, shards, device)
     _set_starting_values(root, loaded, settings.seed)
+    frozen_copies = {PROJECTOR: root.teacher_projector, "language_model": None if setup.teacher else root.teacher}
+    for prefix, module in frozen_copies.items():
+        for name, weight in module.named_parameters(prefix, remove_duplicate=False) if module else []:
+            if plain_name(name) in loaded:
+                assign(weight, loaded[plain_name(name)])
     return root, loaded
+
+
+def teacher_backbone(settings: TrainSettings, setup: ModelSetup) -> Backbone | None:
+    """The LLM that is loaded only to teach: teacher_model, or a copy of one whose own weights train."""
+    needs_copy = settings.distils and settings.text_model_lora_config.unfreeze_layers
+    return setup.teacher or (backbones_of(setup.config)[1] if needs_copy else None)
 
 
 def _set_starting_values(root: TrainingRoot, loaded: dict[str, Any], seed: int) -> None:
@@ -69,7 +84,3 @@ def _set_starting_values(root: TrainingRoot, loaded: dict[str, Any], seed: int) 
             assign(weight, loaded[name])
         elif name.startswith(PROJECTOR) or is_adapter(name):
             assign(weight, first_value(name, weight.shape, seed, root.model.config.norm_init))
-    if root.teacher is not None:
-        for name, weight in root.teacher.named_parameters(prefix="language_model", remove_duplicate=False):
-            if plain_name(name) in loaded:
-                assign(weight, loaded[plain_name(name)])

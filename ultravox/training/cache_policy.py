@@ -19,6 +19,7 @@ from ultravox.model.audio_encoders import FRAMES_PER_SECOND, encoded_seconds
 from ultravox.model.backbones import Backbone, backbones_of
 from ultravox.model.input_errors import InputError
 from ultravox.model.lora_adapters import is_adapter
+from ultravox.model.packed_layers import is_packed
 from ultravox.training.examples import ExampleMaker
 from ultravox.training.frozen_cache import FrozenCache
 from ultravox.training.settings import TrainSettings
@@ -67,7 +68,7 @@ def _bytes_per_row(data_set: DataSet, maker: ExampleMaker, root: TrainingRoot) -
             continue  # the step that meets this row reports it
     size = root.model.dtype.itemsize / len(rows)
     frame_bytes = seconds * FRAMES_PER_SECOND * config.audio_config.hidden_size * size
-    return frame_bytes, tokens * config.text_config.get_text_config().hidden_size * size
+    return frame_bytes, tokens * (root.teacher or root.model.language_model).config.get_text_config().hidden_size * size
 
 
 def _repeated_sets(mix: Mix, steps: int) -> list[DataSet]:
@@ -83,7 +84,13 @@ def _repeated_sets(mix: Mix, steps: int) -> list[DataSet]:
 
 
 def plan_cache(
-    settings: TrainSettings, root: TrainingRoot, maker: ExampleMaker, mix: Mix, steps: int, loaded: dict[str, Any]
+    settings: TrainSettings,
+    root: TrainingRoot,
+    maker: ExampleMaker,
+    mix: Mix,
+    steps: int,
+    loaded: dict[str, Any],
+    other_teacher: Backbone | None,
 ) -> CachePlan | None:
     """None, with the reason in the log, if nothing is worth caching."""
     if settings.cache_max_gb == 0 or settings.backend == "xla":
@@ -111,13 +118,17 @@ def plan_cache(
     if any(data_set.loss_function == DISTILLATION for data_set in sets):
         if root.family is None:
             log.info("The teacher is not cached: this LLM runs on the plain forward.")
+        elif root.teacher_projector is not None:
+            log.info("The teacher is not cached: it hears the audio.")
         elif teacher_bytes > room:
             log.info(
                 "The teacher is not cached: it needs %.3g GB, and cache_max_gb or the disk has less.",
                 teacher_bytes / 1e9,
             )
         else:
-            teacher = _identity(text, root, {n: t for n, t in overlay(text).items() if not is_adapter(n)})
+            text = other_teacher or text
+            packing = text.quantization if is_packed(text.quantization) else None
+            teacher = _identity(text, root, {n: t for n, t in overlay(text).items() if not is_adapter(n)}, packing)
             room -= teacher_bytes
     if root.encoder_trains:
         log.info("Frames are not cached: the encoder trains.")

@@ -2,7 +2,7 @@
 
 import logging
 
-from ultravox.training.sharding import repeated_layers
+from ultravox.model.layer_lists import repeated_layers
 from ultravox.training.training_root import TrainingRoot
 
 log = logging.getLogger(__name__)

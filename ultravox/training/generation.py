@@ -11,6 +11,7 @@ import torch
 
 from ultravox.data.tokenization import AUDIO_ID, LOSS, TokenSequence
 from ultravox.inference.decoding import Decoding, RowSampler
+from ultravox.model.rounded_layers import rounding_once
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.batches import AudioChunk, Collator
 from ultravox.training.reply_attention import ReplyLayout
@@ -37,7 +38,7 @@ def _generate_packed(root: TrainingRoot, lockstep: Ranks | None, inputs: Any, de
     llm, (rows, chunks) = root.model.language_model, _prompts(inputs)
     layout = Collator(packed=True).lay_out(rows)
     attention = ReplyLayout(root.causal_layout(llm, layout), (layout.segments or [])[-len(rows) :])
-    states = root.read(llm, layout, root.hear(chunks, run_encoder=False), attention)
+    states = root.read(llm, layout, root.hear(*root.frames(chunks, run_encoder=False)), attention)
     stops, sampler = set(root.model.generation_config.eos_token_id or []), RowSampler(decoding, states.device)
     replies: list[list[int]] = [[] for _ in rows]
     running, ended = list(range(len(rows))), set()
@@ -74,4 +75,5 @@ def _generate_padded(root: TrainingRoot, lockstep: Ranks | None, inputs: Any, de
 def generate(root: TrainingRoot, lockstep: Ranks | None, inputs: Any, decoding: Decoding) -> list[list[int]]:
     """Each row's new ids. `lockstep` is the ranks that share a sharded root."""
     method = _generate_padded if root.family is None else _generate_packed
-    return root.gathered(functools.partial(method, root, lockstep, inputs, decoding))
+    with rounding_once(root.model.language_model):
+        return root.gathered(functools.partial(method, root, lockstep, inputs, decoding))

@@ -48,6 +48,11 @@ FAMILIES = {
 }
 
 
+def all_packed(*text_configs: Any) -> bool:
+    """Student and teacher share one layout, so either both are packed or neither is. None stands for no LLM."""
+    return all(packed_family(config) is not None for config in text_configs if config is not None)
+
+
 def packed_family(text_config: Any) -> Family | None:
     """None if the LLM needs the plain padded forward."""
     # Gemma 3 above 1B is published inside a vision-language model.

@@ -45,6 +45,9 @@ def distillation(teacher_states: torch.Tensor, teacher_head: Head, temperature: 
     def loss(logits: torch.Tensor, part: slice) -> torch.Tensor:
         with torch.no_grad():
             teacher_logits = teacher_head(teacher_states[part])
+        if teacher_logits.shape[-1] != logits.shape[-1]:  # the longer table ends in padding
+            shared = min(teacher_logits.shape[-1], logits.shape[-1])
+            logits, teacher_logits = logits[..., :shared], teacher_logits[..., :shared]
         return _Divergence.apply(logits, teacher_logits, temperature)
 
     return loss

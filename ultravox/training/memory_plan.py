@@ -15,12 +15,14 @@ from ultravox.data.conversations import read_conversation
 from ultravox.data.opening import local_files, open_sets
 from ultravox.model.audio_encoders import FRAMES_PER_SECOND, WHISPER, encoded_seconds
 from ultravox.model.input_errors import InputError
+from ultravox.model.layer_lists import quantized_linears, repeated_layers
+from ultravox.model.packed_layers import NF4, is_packed
 from ultravox.model.ultravox_model import UltravoxModel
-from ultravox.training.llm_families import packed_family
+from ultravox.training.feature_settings import QuantizationSettings
+from ultravox.training.llm_families import all_packed
 from ultravox.training.losses import CHUNK_ELEMENTS
 from ultravox.training.model_sizes import count
 from ultravox.training.settings import TrainSettings
-from ultravox.training.sharding import repeated_layers
 
 _CHARACTERS_PER_TOKEN = 4.2
 _TOKENS_PER_SECOND = 3.5
@@ -55,6 +57,7 @@ class Layout:
     shard_size: int
     max_batch_tokens: int | None
     checkpointing: bool
+    quantization: dict[str, Any] | None
 
 
 def row_shape(settings: TrainSettings) -> RowShape:
@@ -83,15 +86,20 @@ def row_shape(settings: TrainSettings) -> RowShape:
 class MemoryPlan:
     """`model` has its trained weights marked, and may be on the meta device."""
 
-    def __init__(self, settings: TrainSettings, model: UltravoxModel, shape: RowShape) -> None:
-        self.settings, self.model, self.shape = settings, model, shape
+    def __init__(self, settings: TrainSettings, model: UltravoxModel, teacher: Any, shape: RowShape) -> None:
+        self.settings, self.model, self.teacher, self.shape = settings, model, teacher, shape
         self.text: Any = model.config.text_config.get_text_config()
-        self.trained, self.frozen = count(model, trained=True), count(model, trained=False)
-        copied = settings.distils and settings.text_model_lora_config.unfreeze_layers
-        self.teacher = count(model.language_model) if copied else 0
-        self.layers = [*repeated_layers(model.language_model), *repeated_layers(model.audio_tower)]
-        self.in_layers = count(*self.layers)
-        self.largest_layer = max(map(count, self.layers))
+        teachers = [teacher] if teacher else []
+        self.trained, self.frozen = count(model, trained=True), count(model, *teachers, trained=False)
+        self.frozen += count(model.multi_modal_projector) if settings.loss_config.teacher_hears_audio else 0
+        layers = [
+            layer for part in (model.language_model, model.audio_tower, *teachers) for layer in repeated_layers(part)
+        ]
+        self.in_layers, self.largest_layer = count(*layers), max(map(count, layers))
+        try:
+            self.linear_sizes = [layer.weight.numel() for layer in quantized_linears(model.language_model).values()]
+        except InputError:
+            self.linear_sizes = []  # this LLM cannot be quantized
         self.audio_tokens = shape.seconds * FRAMES_PER_SECOND / model.config.stack_factor
         self.row_tokens = self.audio_tokens + _TURN_TOKENS + shape.reply_tokens
 
@@ -128,17 +136,26 @@ class MemoryPlan:
         kept = size * audio.hidden_size if layout.checkpointing else per_layer
         return frames * (projector + audio.num_hidden_layers * kept + per_layer)
 
+    def _bytes_saved(self, layout: Layout) -> float:
+        """By holding the LLM's linear layers packed, with a scale for each group."""
+        if not (packing := layout.quantization) or not is_packed(packing):
+            return 0
+        return sum(self.linear_sizes) * (layout.dtype_bytes * (1 - 1 / packing["group_size"]) - packing["bits"] / 8)
+
     def parts(self, layout: Layout) -> dict[str, float]:
         """Bytes per device, by part."""
         size, shards, rows = layout.dtype_bytes, layout.shard_size, self.pass_rows(layout)
-        packed = packed_family(self.model.config.text_config) is not None
+        packed = all_packed(self.model.config.text_config, self.teacher and self.teacher.config)
         tokens = rows * self.row_tokens + _PROMPT_TOKENS * (1 if packed else rows)
-        weights = ((self.frozen + self.teacher) * size + self.trained * 4) / shards
+        saved = self._bytes_saved(layout)
+        weights = (self.frozen * size - saved + self.trained * 4) / shards
+        if layout.quantization:
+            # One weight at a time is unpacked, or rounded through several float32 copies.
+            weights += max(self.linear_sizes) * (size if saved else 16)
         if shards > 1:
             # The root's weights stay gathered. A layer is gathered while the next arrives, each through a buffer.
-            weights += size * (
-                (self.trained + self.frozen - self.in_layers) * (1 + bool(self.teacher)) + 3 * self.largest_layer
-            )
+            layer = size * self.largest_layer - (0 if self.teacher else saved / self.text.num_hidden_layers)
+            weights += size * (self.trained + self.frozen - self.in_layers) + 3 * layer
         activations = self._llm_activations(layout, tokens)
         activations += self._encoder_activations(layout, rows * self.shape.seconds * FRAMES_PER_SECOND)
         vocabulary = self.text.vocab_size
@@ -169,6 +186,12 @@ class MemoryPlan:
         if layout.dtype_bytes == 4:
             bases.append(([*bases[-1][0], "--data_type bfloat16"], dataclasses.replace(bases[-1][1], dtype_bytes=2)))
         flags, last = bases[-1]
+        if self.linear_sizes and not (layout.quantization or self.settings.text_model_lora_config.unfreeze_layers):
+            nf4 = QuantizationSettings(NF4)
+            nf4.check()
+            bases.append(
+                ([*flags, "--quantization_config.mode nf4"], dataclasses.replace(last, quantization=nf4.stored()))
+            )
         flags, processes = [flag for flag in flags if "fsdp" not in flag], 2 * layout.processes
         while processes <= _MAX_PROCESSES:
             more = ["--use_fsdp", f"--num_processes {processes}", f"--fsdp_shard_size {processes}"]
@@ -194,7 +217,8 @@ class MemoryPlan:
         return "No setting makes it fit: choose a smaller text_model, shorter clips, or a device with more memory."
 
 
-def current_layout(settings: TrainSettings, device: str, processes: int, machine_processes: int) -> Layout:
+def current_layout(plan: MemoryPlan, device: str, processes: int, machine_processes: int) -> Layout:
+    settings = plan.settings
     shard_size = settings.fsdp_shard_size or (machine_processes if machine_processes > 1 else processes)
     return Layout(
         device="cpu" if device in ("cpu", "mps") else "cuda",
@@ -203,6 +227,7 @@ def current_layout(settings: TrainSettings, device: str, processes: int, machine
         shard_size=shard_size if settings.backend in ("fsdp", "xla") else 1,
         max_batch_tokens=settings.pass_token_limit(device),
         checkpointing=settings.gradient_checkpointing,
+        quantization=plan.model.config.text_model_quantization,
     )
 
 

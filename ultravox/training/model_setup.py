@@ -2,21 +2,22 @@
 
 import copy
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ultravox.data.tokenization import ChatTokenizer
 from ultravox.model.audio_encoders import check_encoder
-from ultravox.model.backbones import backbones_of
+from ultravox.model.backbones import Backbone, backbones_of
 from ultravox.model.input_errors import InputError
 from ultravox.model.lora_adapters import DEFAULT_ALPHA, DEFAULT_TARGETS, has_lora
-from ultravox.model.model_files import current_revision
+from ultravox.model.model_files import current_revision, portable_id
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.model.ultravox_processing import UltravoxProcessor
 from ultravox.model.wandb_artifacts import local_source
+from ultravox.training.quantization import set_up_quantization
 from ultravox.training.settings import LoraSettings, TrainSettings
+from ultravox.training.teachers import check_vocabulary, set_up_teacher
 
 _ROLES = {"audio_model": "audio_tower", "text_model": "language_model"}
 # Each shape setting, with its name in config.json and its value in a new model.
@@ -35,12 +36,7 @@ class ModelSetup:
     config: UltravoxConfig
     load_dir: str | None
     new_adapters: tuple[str, ...]
-
-
-def portable_id(source: str) -> str:
-    """A folder as an absolute path, so that the saved model finds it from anywhere."""
-    folder = Path(source).expanduser()
-    return str(folder.resolve()) if folder.is_dir() else source
+    teacher: Backbone | None
 
 
 def _refuse_conflict(key: str, given: Any, loaded: Any) -> None:
@@ -89,7 +85,8 @@ def set_up_model(settings: TrainSettings, dtype: torch.dtype) -> ModelSetup:
     if settings.pad_audio_to_30s is not None:
         config.pad_audio_to_30s = settings.pad_audio_to_30s
     settings.pad_audio_to_30s = config.pad_audio_to_30s
-    new_adapters = []
+    set_up_quantization(settings, config, load_dir)
+    teacher, new_adapters = set_up_teacher(settings, config), []
     for role, attribute in _ROLES.items():
         key, source = f"{role}_lora_config", getattr(config, f"{role}_id")
         if not has_lora(getattr(config, key)):
@@ -104,7 +101,7 @@ def set_up_model(settings: TrainSettings, dtype: torch.dtype) -> ModelSetup:
     config.chat_template_kwargs = copy.deepcopy(settings.chat_template_kwargs)
     check_encoder(config)
     _ = backbones_of(config)[1].model_class  # refuses an LLM that is not causal
-    return ModelSetup(config, load_dir, tuple(new_adapters))
+    return ModelSetup(config, load_dir, tuple(new_adapters), teacher)
 
 
 def set_up_processor(settings: TrainSettings, setup: ModelSetup) -> tuple[UltravoxProcessor, ChatTokenizer]:
@@ -117,4 +114,6 @@ def set_up_processor(settings: TrainSettings, setup: ModelSetup) -> tuple[Ultrav
     processor = UltravoxProcessor(parts.audio_processor, parts.tokenizer, config)
     tokenizer = ChatTokenizer(processor.chat, settings.loss_mask_type, settings.max_response_tokens)
     config.stop_token_ids = [tokenizer.end_of_turn_id]
+    if setup.teacher:
+        check_vocabulary(setup.teacher, processor.tokenizer.get_vocab())
     return processor, tokenizer

@@ -11,6 +11,7 @@ from ultravox.data.opening import local_files, split_names
 from ultravox.model.input_errors import InputError
 from ultravox.runtime.hardware import choose_device, choose_dtype
 from ultravox.runtime.ranks import Ranks
+from ultravox.training.assembly import teacher_backbone
 from ultravox.training.memory_plan import MemoryPlan, current_layout, device_bytes, row_shape
 from ultravox.training.model_setup import set_up_model
 from ultravox.training.model_sizes import count, empty_model
@@ -23,9 +24,12 @@ _SHARE_AFTER_FAILURE = 0.75
 
 def _memory_plan(settings: TrainSettings, dtype: torch.dtype) -> MemoryPlan:
     settings.data_type = str(dtype).removeprefix("torch.")
-    model = empty_model(set_up_model(settings, dtype).config)
+    setup = set_up_model(settings, dtype)
+    model, teacher = empty_model(setup.config), teacher_backbone(settings, setup)
     mark_trainable(model, settings)
-    return MemoryPlan(settings, model, row_shape(settings))
+    with torch.device("meta"):
+        teacher_llm = teacher and teacher.build(dtype)
+    return MemoryPlan(settings, model, teacher_llm, row_shape(settings))
 
 
 def _data_lines(settings: TrainSettings) -> list[str]:
@@ -57,17 +61,20 @@ def describe_run(settings: TrainSettings, processes: int, device_memory_gb: floa
     data_type = "bfloat16" if elsewhere and settings.data_type == "auto" else settings.data_type
     data_lines = _data_lines(settings)
     plan = _memory_plan(settings, choose_dtype(data_type, device))
-    layout = current_layout(settings, device, processes, processes)
+    layout = current_layout(plan, device, processes, processes)
     budget = device_bytes(device, processes) if device_memory_gb is None else device_memory_gb * 1e9
     model, shape, total = plan.model, plan.shape, plan.total(layout)
     modules = {"encoder": model.audio_tower, "projector": model.multi_modal_projector, "LLM": model.language_model}
+    modules |= {"teacher": plan.teacher} if plan.teacher else {}
+    quantization = model.config.text_model_quantization
+    precision = settings.data_type + (" with {mode} in {bits} bits".format(**quantization) if quantization else "")
     saved, checkpoint = plan.checkpoint_bytes()
     source = "as in a sample of the data" if shape.measured else "assumed"
     lines = [
         *data_lines,
         f"{'Parameters':14}{'all':>16}{'trained':>16}",
         *(f"  {name:12}{count(part):16,}{count(part, trained=True):16,}" for name, part in modules.items()),
-        f"Memory per device: {processes} x {device}, {settings.data_type}, sharded over {layout.shard_size}, "
+        f"Memory per device: {processes} x {device}, {precision}, sharded over {layout.shard_size}, "
         f"{settings.batch_size} clips of {shape.seconds:.1f} s ({source})",
         *(f"  {name:12}{size / 1e9:10.2f} GB" for name, size in (plan.parts(layout) | {"total": total}).items()),
         f"On disk: {saved / 1e9:.3f} GB for the model, {checkpoint / 1e9:.3f} GB for each checkpoint",
@@ -85,7 +92,7 @@ def explained_memory_errors(settings: TrainSettings, ranks: Ranks) -> Iterator[N
             raise
         device = ranks.device.type
         plan = _memory_plan(settings, choose_dtype(settings.data_type, device))
-        layout = current_layout(settings, device, ranks.size, ranks.local_size)
+        layout = current_layout(plan, device, ranks.size, ranks.local_size)
         budget, estimate = device_bytes(device, ranks.local_size), plan.total(layout)
         advice = plan.advice(layout, budget if estimate > budget else _SHARE_AFTER_FAILURE * estimate)
         raise InputError(f"Out of memory on {device}; the run needs about {estimate / 1e9:.1f} GB. {advice}") from error

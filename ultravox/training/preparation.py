@@ -23,7 +23,7 @@ from ultravox.runtime.hardware import choose_dtype
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.batches import Collator
 from ultravox.training.examples import ExampleMaker
-from ultravox.training.llm_families import packed_family
+from ultravox.training.llm_families import all_packed
 from ultravox.training.model_setup import ModelSetup, set_up_model, set_up_processor
 from ultravox.training.run_folder import result_identity
 from ultravox.training.settings import TrainSettings
@@ -78,6 +78,7 @@ def _identity(settings: TrainSettings, setup: ModelSetup, mix: Mix | None, steps
         "the number of steps (max_steps or num_epochs)": steps,
         "num_processes, which splits streams,": ranks.size if streams else None,
         "the revision of text_model": setup.config.text_model_revision,
+        "the revision of teacher_model": setup.teacher and setup.teacher.revision,
         "the revision of audio_model": setup.config.audio_model_revision,
     }
     return result_identity(settings, derived)
@@ -104,7 +105,8 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
         check_for_xla(settings, setup.config)
     processor, tokenizer = set_up_processor(settings, setup)
     collator = Collator(
-        packed=packed_family(setup.config.text_config) is not None and settings.backend != "xla",
+        packed=all_packed(setup.config.text_config, setup.teacher and setup.teacher.config)
+        and settings.backend != "xla",
         passes=settings.grad_accum_steps,
         max_tokens=settings.pass_token_limit(ranks.device.type),
         multiple_of=_CPU_16_BIT_LENGTH_STEP if ranks.device.type == "cpu" and dtype != torch.float32 else 1,

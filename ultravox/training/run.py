@@ -67,7 +67,7 @@ def train(settings: TrainSettings) -> int:
         if checkpoint:
             log.info("Resuming from %s.", checkpoint)
             saving.restore_weights(session, checkpoint)
-        _fill_cache(session, loaded)
+        _fill_cache(session, prepared, loaded)
         if settings.torch_compile:
             compile_layers(root)
         return _carry_out(session, prepared, checkpoint)
@@ -92,12 +92,14 @@ def _load(
     return root, StepRunner(ranks, collator, sharded, eot_weight), loaded
 
 
-def _fill_cache(session: Session, loaded: dict[str, Any]) -> None:
+def _fill_cache(session: Session, prepared: Preparation, loaded: dict[str, Any]) -> None:
     root, maker, mix = session.root, session.maker, session.mix
     if mix is None or session.progress.step >= session.steps:
         return
     # One rank decides for all, as their disks may differ.
-    if plan := session.ranks.on_first(lambda: plan_cache(session.settings, root, maker, mix, session.steps, loaded)):
+    if plan := session.ranks.on_first(
+        lambda: plan_cache(session.settings, root, maker, mix, session.steps, loaded, prepared.setup.teacher)
+    ):
         sets = [mix.sets[index] for index in plan.set_indices]
         CacheFiller(
             plan, sets, root.eval(), maker, session.ranks, session.workers, lambda: session.stop.received

@@ -25,12 +25,19 @@ _IDENTITY_FILE = ".identity.json"
 # Ranks of a killed launcher take a moment to notice.
 _LOCK_WAIT_SECONDS = 3.0
 # The keys that change the trained weights. The batch and the run's length are compared once they are worked out.
-_RESULT_KEYS = (
+RESULT_KEYS = (
     *("text_model", "audio_model", "model_load_dir", "data_type", "projector_hidden_size", "stack_factor"),
     *("projector_ln_mid", "audio_latency_block_size", "chat_template", "chat_template_kwargs"),
     *("text_model_lora_config", "audio_model_lora_config", "loss_config", "loss_mask_type", "max_response_tokens"),
     *("train_dataset_args", "train_augmentations", "max_dropped_frames", "seed", "optimizer", "lr", "lr_scheduler"),
-    *("lr_scheduler_kwargs", "lr_warmup_steps", "weight_decay", "max_grad_norm", "pad_audio_to_30s"),
+    *(
+        "lr_scheduler_kwargs",
+        "lr_warmup_steps",
+        "weight_decay",
+        "max_grad_norm",
+        "pad_audio_to_30s",
+        "quantization_config",
+    ),
 )
 
 
@@ -63,7 +70,7 @@ def refuse_used_folder(folder: Path, resume: bool) -> None:
 def result_identity(settings: TrainSettings, derived: dict[str, Any]) -> dict[str, Any]:
     values = dataclasses.asdict(settings)
     identity: dict[str, Any] = {}
-    for key in _RESULT_KEYS:
+    for key in RESULT_KEYS:
         if dataclasses.is_dataclass(getattr(settings, key)):
             identity |= {f"{key}.{name}": value for name, value in values[key].items()}
         else:

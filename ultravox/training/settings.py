@@ -17,6 +17,7 @@ from ultravox.data.settings import (
 )
 from ultravox.evaluation.settings import reference_lines
 from ultravox.model.input_errors import InputError
+from ultravox.training.feature_settings import QuantizationSettings
 
 DATA_TYPES = ("auto", "bfloat16", "float16", "float32")
 
@@ -43,21 +44,23 @@ class LoraSettings:
 class LossSettings:
     """What the model is trained to do."""
 
-    NOT_YET_SUPPORTED: ClassVar = {"teacher_model": [None]}
-
     loss_function: str = CROSS_ENTROPY
     """CrossEntropy (ce) learns the replies. KL_Divergence (kl) learns to answer audio as the LLM answers its text."""
     kl_temperature: float = 2.0
     """Distillation's softmax temperature."""
     eot_loss_weight: float = 1.0
     """Weight of distillation's extra term on each reply's end of turn."""
+    teacher_model: str | None = None
+    """Distil from this LLM, which must have the same vocabulary. Unset: text_model as it was loaded."""
+    teacher_hears_audio: bool = False
+    """Distil from the model in model_load_dir hearing the same audio, unquantized, rather than reading its text."""
 
 
 @dataclass
 class TrainSettings:
     """Training keys. Each is a flag, and a key of a --config_path file."""
 
-    NOT_YET_SUPPORTED: ClassVar = {"alignment_config": [None, {"steps": 0}], "quantization_config": [None]}
+    NOT_YET_SUPPORTED: ClassVar = {"alignment_config": [None, {"steps": 0}]}
 
     model_type: str = "ultravox"
     """The architecture; only ultravox."""
@@ -92,6 +95,8 @@ class TrainSettings:
     """The tokens under loss: last_assistant, all_assistant, after_audio or all."""
     max_response_tokens: int | None = None
     """Cut the last reply to this many tokens. A cut reply has no end of turn."""
+
+    quantization_config: QuantizationSettings = field(default_factory=QuantizationSettings)
 
     # Sequence, because simple-parsing refuses a list of dataclasses.
     train_sets: Sequence[SetChoice] = structured()
@@ -224,8 +229,19 @@ class TrainSettings:
             raise InputError("resume_from_load_dir needs model_load_dir.")
         if self.do_train and not self.train_sets:
             raise InputError("train_sets is empty. Give a manifest, as in --train_sets data/train.jsonl.")
+        self.quantization_config.check()
+        self._check_distillation()
+
+    def _check_distillation(self) -> None:
+        loss = self.loss_config
         if self.loss_mask_type == "all" and self.distils:
             raise InputError("loss_mask_type 'all' cannot be distilled: use after_audio, or CrossEntropy.")
+        if (loss.teacher_model or loss.teacher_hears_audio) and not self.distils and loss.loss_function != DISTILLATION:
+            raise InputError(
+                "loss_config names a teacher, but nothing is distilled. Set loss_function to KL_Divergence."
+            )
+        if loss.teacher_hears_audio and (loss.teacher_model or not self.model_load_dir):
+            raise InputError("teacher_hears_audio makes model_load_dir the teacher. Give that, and no teacher_model.")
 
     def _check_choices(self) -> None:
         self.model_type = one_of("model_type", self.model_type, ["ultravox"])

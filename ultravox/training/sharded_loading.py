@@ -11,13 +11,14 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
-from transformers import GenerationConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig
 
 from ultravox.model.backbones import Backbone
+from ultravox.model.layer_lists import quantized_linears
 from ultravox.model.lora_adapters import plain_name
-from ultravox.model.model_files import check_revision, hub_revision, open_weights
+from ultravox.model.packed_layers import is_packed, packed_layer, stored_key
+from ultravox.training.sharding import own_rows
 
 
 def _replace_parameters(model: nn.Module, replace: Callable[[str, Any], torch.Tensor]) -> None:
@@ -30,21 +31,35 @@ def _replace_parameters(model: nn.Module, replace: Callable[[str, Any], torch.Te
         setattr(model.get_submodule(owner), attribute, replaced[id(weight)][1])
 
 
+def _take_packed_layers(
+    model: Any, backbone: Backbone, stored: dict[str, Any], mesh: DeviceMesh, device: torch.device
+) -> tuple[dict[str, nn.Module], dict[str, torch.Tensor]]:
+    """Remove the layers that are held packed from `model` and `stored`. Returns them, and this rank's rows."""
+    layers: dict[str, nn.Module] = {}
+    shards = {}
+    for name, linear in quantized_linears(model).items() if is_packed(backbone.quantization) else []:
+        # NF4's bytes pose as the model's dtype, because FSDP in older torch releases shards only floats.
+        key, layer = (
+            stored_key(name, linear, stored),
+            packed_layer(linear, backbone.quantization or {}, linear.weight.dtype),
+        )
+        for part, tensor in layer.read(stored, key, own_rows(linear.out_features, mesh), device).items():
+            shards[f"{name}.{part}"] = tensor
+            stored.pop(f"{key}.{part}", None)
+        layers[name] = layer
+        model.set_submodule(name, nn.Identity())
+    return layers, shards
+
+
 def load_shards(
     backbone: Backbone, dtype: torch.dtype, stored: dict[str, Any], mesh: DeviceMesh, device: torch.device
 ) -> tuple[Any, dict[str, torch.Tensor]]:
     """The backbone with real buffers and its parameters on the meta device, and this rank's slice of each."""
     with torch.device("meta"):
         model = backbone.build(dtype)
-    if backbone.source is not None:
-        check_revision(backbone.source, backbone.role, backbone.revision)
-        stored = open_weights(backbone.source, revision=hub_revision(backbone.revision))
-        if model.can_generate():
-            try:
-                revision = hub_revision(backbone.revision) or "main"
-                model.generation_config = GenerationConfig.from_pretrained(backbone.source, revision=revision)
-            except OSError:
-                pass  # optional: the stop tokens then come from config.json
+    stored = backbone.lazy_weights(stored)
+    backbone.read_generation_config(model)
+    packed, shards = _take_packed_layers(model, backbone, stored, mesh, device)
     placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
     _replace_parameters(model, lambda _, weight: distribute_tensor(weight.data, mesh, placements, src_data_rank=None))
     options = LoadStateDictConfig(
@@ -56,8 +71,10 @@ def load_shards(
     )
     report, _ = model._load_pretrained_model(model, stored, None, options)
     backbone.check_complete(model._finalize_model_loading(model, options, report).missing_keys)
-    shards = {name: weight.detach().to_local() for name, weight in model.named_parameters(remove_duplicate=False)}
+    shards |= {name: weight.detach().to_local() for name, weight in model.named_parameters(remove_duplicate=False)}
     _replace_parameters(model, lambda _, weight: torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+    for name, layer in packed.items():
+        model.set_submodule(name, layer)
     return model.requires_grad_(False), shards
 
 

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from ultravox.model.audio_encoders import ONE_BY_ONE_TYPES
 from ultravox.model.input_errors import InputError
+from ultravox.model.layer_lists import repeated_layers
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.training_root import TrainingRoot
 
@@ -27,12 +28,6 @@ def build_mesh(ranks: Ranks, shard_size: int | None) -> DeviceMesh:
         return init_device_mesh(ranks.device.type, (ranks.size,), mesh_dim_names=("shard",))
     shape = (ranks.size // shard_size, shard_size)
     return init_device_mesh(ranks.device.type, shape, mesh_dim_names=("replicate", "shard"))
-
-
-def repeated_layers(backbone: nn.Module) -> list[nn.Module]:
-    """A backbone's transformer layers: the members of its list of modules that holds the most weights."""
-    lists = [module for module in backbone.modules() if isinstance(module, nn.ModuleList)]
-    return list(max(lists, key=lambda modules: sum(weight.numel() for weight in modules.parameters()), default=[]))
 
 
 def layers_to_wrap(root: TrainingRoot) -> list[nn.Module]:
@@ -71,11 +66,10 @@ def release_gathered(root: nn.Module) -> None:
             module.reshard()
 
 
-def own_rows(weight: DTensor) -> slice:
+def own_rows(rows: int, mesh: DeviceMesh) -> slice:
     """The rows of a sharded weight that this rank holds."""
-    mesh = weight.device_mesh
-    start = min(-(-weight.shape[0] // mesh.shape[-1]) * mesh.get_local_rank("shard"), weight.shape[0])
-    return slice(start, start + weight.to_local().shape[0])
+    each, place = -(-rows // mesh.shape[-1]), mesh.get_local_rank("shard")
+    return slice(min(each * place, rows), min(each * (place + 1), rows))
 
 
 @torch.no_grad()
@@ -84,7 +78,7 @@ def assign(weight: torch.Tensor, value: Any) -> None:
     if not isinstance(weight, DTensor):
         weight.copy_(value[...])
     elif weight.to_local().numel():
-        weight.to_local().copy_(value[own_rows(weight)])
+        weight.to_local().copy_(value[own_rows(len(weight), weight.device_mesh)])
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:

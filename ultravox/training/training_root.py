@@ -11,7 +11,7 @@ from torch import nn
 from ultravox.model.audio_encoders import W2V_BERT, WHISPER, encode_chunks
 from ultravox.model.ultravox_model import UltravoxModel
 from ultravox.training.batches import AudioChunk, Collator, MicroBatch
-from ultravox.training.llm_families import packed_family
+from ultravox.training.llm_families import Family, all_packed, packed_family
 from ultravox.training.losses import ChunkedHead, Head, cross_entropy, distillation
 from ultravox.training.packed_attention import PACKED_ATTENTION, CausalLayout
 from ultravox.training.packed_encoder import encode_packed_whisper
@@ -39,14 +39,19 @@ def _trains(module: nn.Module) -> bool:
 
 
 class TrainingRoot(nn.Module):
-    """`teacher` is a second copy of the LLM, needed only when the LLM's own weights train."""
+    """`teacher` is another LLM, or a second copy of one whose own weights train. Otherwise the LLM teaches itself.
+
+    With a `teacher_projector`, the teacher hears the audio through it, and reads no transcript.
+    """
 
     def __init__(
         self, model: UltravoxModel, teacher: Any = None, temperature: float = 2.0, packed: bool = True
     ) -> None:
         super().__init__()
         self.model, self.teacher, self.temperature = model, teacher, temperature
-        self.family = packed_family(model.language_model.config) if packed else None
+        self.teacher_projector: Any = None
+        can_pack = packed and all_packed(model.language_model.config, teacher and teacher.config)
+        self.family = packed_family(model.language_model.config) if can_pack else None
         self.packs_audio = packed and model.config.audio_config.model_type == WHISPER
         self.encoder_trains = _trains(model.audio_tower)
         self._head_trains = _trains(model.language_model.get_output_embeddings())
@@ -62,6 +67,11 @@ class TrainingRoot(nn.Module):
     @staticmethod
     def _decoder(llm: Any) -> Any:
         return getattr(llm.base_model, "language_model", llm.base_model)
+
+    def _family_of(self, llm: Any) -> Family:
+        family = packed_family(llm.config) if llm is self.teacher else self.family
+        assert family is not None
+        return family
 
     def train(self, mode: bool = True) -> "TrainingRoot":
         if mode != self.training or self.model.training != mode:
@@ -94,22 +104,28 @@ class TrainingRoot(nn.Module):
         with torch.set_grad_enabled(self.encoder_trains and torch.is_grad_enabled()), self.model.precision_for(tower):
             return [frames.to(self.model.dtype) for frames in encode(tower, chunks, config.audio_latency_block_size)]
 
-    def hear(self, chunks: list[AudioChunk], run_encoder: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        """The chunks' tokens, and a zero that keeps every trained audio weight in the graph on every rank."""
+    def frames(self, chunks: list[AudioChunk], run_encoder: bool) -> tuple[list[torch.Tensor], torch.Tensor | int]:
+        """Each chunk's frames, and a zero that keeps a trained encoder in the graph even if it ran on a dummy."""
         features = [chunk.features for chunk in chunks if chunk.features is not None]
         encoded = self.encode(features) if features or run_encoder or self.encoder_trains else []
         live = iter(encoded)
         frames = [(next(live) if c.frames is None else self._place(c.frames))[c.dropped :] for c in chunks]
+        return frames, encoded[0][0, 0] * 0 if encoded else 0
+
+    def hear(
+        self, frames: list[torch.Tensor], tether: torch.Tensor | int, projector: Any = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The frames' tokens, and a zero that keeps every trained audio weight in the graph on every rank."""
         silence = torch.zeros(1, self.model.config.audio_config.hidden_size, dtype=self.model.dtype)
-        projector = self.model.multi_modal_projector
+        projector = projector or self.model.multi_modal_projector
         with self.model.precision_for(projector):
             heard = projector(projector.stack(frames or [self._place(silence)])).to(self.model.dtype)
-        tether = sum(tensor[0, 0] for tensor in (heard, *encoded[:1])) * 0
-        return heard if chunks else heard[:0], torch.as_tensor(tether)
+        return heard if frames else heard[:0], heard[0, 0] * 0 + tether
 
     def causal_layout(self, llm: Any, layout: TokenLayout) -> CausalLayout:
-        assert self.family is not None and layout.segments is not None
-        return CausalLayout(layout.segments, self.family.windows(self._decoder(llm).config), self.model.device)
+        return CausalLayout(
+            layout.segments or [], self._family_of(llm).windows(self._decoder(llm).config), self.model.device
+        )
 
     def run_packed(self, llm: Any, embeddings: torch.Tensor, positions: torch.Tensor, attention: Any) -> torch.Tensor:
         """(1, tokens, width) -> the final hidden states, (tokens, width)."""
@@ -142,7 +158,9 @@ class TrainingRoot(nn.Module):
             if self.family is None:
                 return states
             with self.model.precision_for(llm.get_output_embeddings()):
-                return self.family.finish_logits(llm.get_output_embeddings()(states), self._decoder(llm).config)
+                return self._family_of(llm).finish_logits(
+                    llm.get_output_embeddings()(states), self._decoder(llm).config
+                )
 
         return logits
 
@@ -164,13 +182,17 @@ class TrainingRoot(nn.Module):
 
     def forward(self, batch: MicroBatch, plan: PassPlan) -> torch.Tensor:
         """The loss in two parts, to be added: over all tokens, and over distilled ends of turn."""
+        llm, frames = self.model.language_model, self.frames(batch.chunks, plan.run_encoder)
         taught = [self._place(states) for states in batch.cached_teacher]
-        if batch.teacher is not None:
+        if batch.teacher is not None and self.teacher_projector is not None:
+            with self._as_teacher() as teacher:
+                states = self.read(teacher, batch.student, self.hear(*frames, self.teacher_projector))
+            taught.append(states[batch.cross_entropy_tokens :])
+        elif batch.teacher is not None:
             taught.append(self.teach(batch.teacher))
         elif plan.run_teacher:
             self.teach(None)
-        llm = self.model.language_model
-        states = self.read(llm, batch.student, self.hear(batch.chunks, plan.run_encoder))
+        states = self.read(llm, batch.student, self.hear(*frames))
         head = ChunkedHead(self.head(llm), self._head_trains, int(self.model.config.vocab_size or 1))
         weights, split, losses = self._place(self._token_weights(batch, plan)), batch.cross_entropy_tokens, []
         if split:

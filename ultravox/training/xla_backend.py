@@ -40,6 +40,8 @@ def check_for_xla(settings: TrainSettings, config: UltravoxConfig) -> None:
     refused = {
         "eval_sets": settings.do_eval and settings.eval_sets,
         "gradient_checkpointing": settings.gradient_checkpointing,
+        "teacher_model": settings.loss_config.teacher_model,
+        "teacher_hears_audio": settings.loss_config.teacher_hears_audio,
         "torch_compile": settings.torch_compile,
         "max_batch_tokens": settings.max_batch_tokens,
         "fsdp_shard_size": settings.fsdp_shard_size,

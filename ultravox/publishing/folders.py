@@ -1,0 +1,70 @@
+"""Writes the folders that transformers and vLLM load."""
+
+from pathlib import Path
+
+from transformers.core_model_loading import revert_weight_conversion
+
+from ultravox.model.audio_encoders import WHISPER
+from ultravox.model.backbones import backbones_of
+from ultravox.model.chat_text import AUDIO_PLACEHOLDER
+from ultravox.model.input_errors import InputError
+from ultravox.model.ultravox_config import UltravoxConfig
+from ultravox.model.ultravox_model import UltravoxModel
+from ultravox.model.ultravox_processing import UltravoxProcessor
+
+
+def check_plain_whisper(config: UltravoxConfig, runtime: str) -> None:
+    if config.audio_config.model_type != WHISPER:
+        kind = config.audio_config.model_type
+        raise InputError(f"{runtime} runs only Whisper encoders, and this model has a {kind} one. Use --format hf.")
+    if config.audio_latency_block_size is not None:
+        raise InputError(f"{runtime} would ignore this model's audio_latency_block_size. Use --format hf.")
+
+
+def standalone_template(processor: UltravoxProcessor) -> str:
+    """The chat template with its arguments in training as defaults, for runtimes that do not read our config."""
+    template = processor.tokenizer.get_chat_template()
+    defaults = [
+        f"{{%- if {name} is not defined %}}{{%- set {name} = {value!r} %}}{{%- endif %}}"
+        for name, value in processor.chat.template_kwargs.items()
+        if name in template
+    ]
+    return "".join(defaults) + template
+
+
+def store_whole(model: UltravoxModel, role: str) -> None:
+    setattr(model.config, f"{role}_id", None)
+    setattr(model.config, f"{role}_revision", None)
+    # These came in part from the LLM's own generation config, which will no longer be read.
+    model.config.stop_token_ids = model.generation_config.eos_token_id
+
+
+def _store_local_backbones(model: UltravoxModel) -> None:
+    """Nobody else has a folder on this machine."""
+    for backbone in backbones_of(model.config):
+        if backbone.source and Path(backbone.source).is_dir():
+            store_whole(model, backbone.role)
+
+
+def write_hf(model: UltravoxModel, processor: UltravoxProcessor, folder: Path) -> None:
+    _store_local_backbones(model)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+
+
+def write_vllm(model: UltravoxModel, processor: UltravoxProcessor, folder: Path) -> None:
+    _store_local_backbones(model)
+    for backbone in backbones_of(model.config):
+        # vLLM loads a backbone's id after the checkpoint, which would undo its tuning.
+        if any(name.startswith(backbone.attribute) for name in model.brought_names):
+            store_whole(model, backbone.role)
+    tokenizer = processor.tokenizer
+    tokenizer.add_tokens([AUDIO_PLACEHOLDER], special_tokens=True)
+    tokenizer.chat_template = standalone_template(processor)
+    model.config.audio_token_index = tokenizer.convert_tokens_to_ids(AUDIO_PLACEHOLDER)
+    state, prefix = model.state_dict(), "language_model."
+    own = {name.removeprefix(prefix): state.pop(name) for name in list(state) if name.startswith(prefix)}
+    # vLLM reads the names that an LLM is published under, some of which transformers changes in memory.
+    state |= {prefix + name: t.contiguous() for name, t in revert_weight_conversion(model.language_model, own).items()}
+    model.save_pretrained(folder, state_dict=state)
+    processor.save_pretrained(folder)

@@ -1,0 +1,91 @@
+"""Writes an export's README.md from what its run recorded, with no local path."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+
+from ultravox.cli.yaml_files import read_yaml
+from ultravox.evaluation.scoring import RESULTS_FILE
+from ultravox.model.backbones import backbones_of
+from ultravox.model.chat_text import AUDIO_PLACEHOLDER, DEFAULT_PROMPT
+from ultravox.model.input_errors import InputError
+from ultravox.model.ultravox_config import UltravoxConfig
+from ultravox.model.wandb_artifacts import local_source
+from ultravox.publishing.settings import ExportSettings
+from ultravox.training.run_folder import RESULT_KEYS, SETTINGS_FILE
+
+_RUN_LENGTH_KEYS = ("batch_size", "grad_accum_steps", "num_processes", "max_steps", "num_epochs")
+_LINES = {"whisper": "its Whisper alone", "llm": "its LLM on the transcript"}
+
+
+def _without_folders(value: Any) -> Any:
+    """A path as its last part. Hub ids stay."""
+    if isinstance(value, dict):
+        return {key: _without_folders(item) for key, item in value.items() if item not in (None, [], {})}
+    if isinstance(value, list):
+        return [_without_folders(item) for item in value]
+    if not isinstance(value, str) or (re.fullmatch(r"\w[\w.-]*/[\w.-]+", value) and not Path(value).parent.exists()):
+        return value
+    return value.rstrip("/").rpartition("/")[2]
+
+
+def _cell(text: str) -> str:
+    """As code, in which Markdown and HTML mean nothing."""
+    return "`" + " ".join(text.split()).replace("`", "'").replace("|", "\\|") + "`"
+
+
+def _score_rows(file: Path) -> list[tuple[str, ...]]:
+    rows = []
+    try:
+        for name, own in json.loads(file.read_bytes()).items():
+            lines = {"this model": own} | {_LINES[line]: one for line, one in own.get("references", {}).items()}
+            for line, scores in lines.items():
+                metric, method = next(iter(scores)), scores.get("normalizer") or scores["signature"]
+                interval = " to ".join(f"{end:.4g}" for end in scores.get(f"{metric}_ci95", []))
+                figures = (f"{scores[metric]:.4g}", interval, str(int(scores["samples"])))
+                rows.append(
+                    (_cell(_without_folders(name)), line, _cell(metric), *figures, _cell(_without_folders(method)))
+                )
+    except OSError as error:
+        raise InputError(f"Cannot read the results file {file}: {error.strerror}.") from error
+    except (ValueError, LookupError, TypeError, AttributeError, StopIteration) as error:
+        raise InputError(f"{file} is not a results.json as `evaluate` writes it.") from error
+    return rows
+
+
+def render_card(settings: ExportSettings, config: UltravoxConfig, packing: Any, same_model: bool) -> str:
+    """`config` is the first model's as it was stored. With `same_model`, its run's scores hold for the export."""
+    run = Path(local_source(settings.model[0]))
+    recorded = read_yaml(run / SETTINGS_FILE) if (run / SETTINGS_FILE).is_file() else {}
+    shown = {key: recorded.get(key) for key in (*RESULT_KEYS, *_RUN_LENGTH_KEYS) if key != "chat_template"}
+    own_results = run / RESULTS_FILE if same_model and (run / RESULTS_FILE).is_file() else None
+    results = Path(settings.results).expanduser() if settings.results else own_results
+    sources = [backbone.source for backbone in backbones_of(config)]
+    on_hub = [source if source and not Path(source).is_dir() else None for source in sources]
+    header = {"library_name": "gguf" if settings.format == "gguf" else "transformers", "tags": ["ultravox"]}
+    header |= {"pipeline_tag": "audio-text-to-text", "base_model": list(filter(None, on_hub))}
+    encoder, llm = (
+        _cell(source) if source else f"a {backbone.config.model_type} model stored here"
+        for source, backbone in zip(on_hub, backbones_of(config), strict=True)
+    )
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), trim_blocks=True, keep_trailing_newline=True
+    )
+    return environment.get_template("model_card.md.jinja").render(
+        header=yaml.safe_dump({key: value for key, value in header.items() if value}),
+        encoder=encoder,
+        llm=llm,
+        export=settings,
+        packing=packing,
+        location=settings.push_to_hub or Path(settings.output_dir).expanduser().resolve().name,
+        prompt=DEFAULT_PROMPT.replace(AUDIO_PLACEHOLDER, "<__media__>"),
+        data=[(_cell(_without_folders(one["name"])), one["weight"]) for one in recorded.get("train_sets", [])],
+        settings=yaml.safe_dump(_without_folders(shown), sort_keys=False, default_flow_style=None)
+        if recorded
+        else None,
+        scores=_score_rows(results) if results else [],
+    )
