@@ -18,12 +18,12 @@ def _listed(value):
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def loss_and_gradients(folder, manifest, distil, temperature=2.0, eot_weight=1.0):
+def loss_and_gradients(folder, manifest, distil, temperature=2.0, eot_weight=1.0, teacher_model=None):
     """For the model saved in `folder`, with the whole manifest as one batch."""
     model = UltravoxModel.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").requires_grad_()
     processor = UltravoxProcessor.from_pretrained(folder)
     tokenizer = processor.tokenizer
-    source = json.loads((Path(folder) / "config.json").read_text())["text_model_id"]
+    source = teacher_model or json.loads((Path(folder) / "config.json").read_text())["text_model_id"]
     teacher = transformers.AutoModelForCausalLM.from_pretrained(
         source, dtype=torch.float32, attn_implementation="eager"
     )
@@ -53,7 +53,10 @@ def loss_and_gradients(folder, manifest, distil, temperature=2.0, eot_weight=1.0
         ]
         with torch.no_grad():
             taught = teacher(torch.tensor([read + targets.tolist()])).logits[0, -len(targets) - 1 : -1]
-        student, wanted = (logits / temperature).log_softmax(-1), (taught / temperature).softmax(-1)
+        student, wanted = (
+            (logits / temperature).log_softmax(-1),
+            (taught[:, : logits.shape[1]] / temperature).softmax(-1),
+        )
         per_token.append(F.kl_div(student, wanted, reduction="none").sum(-1))
     loss = torch.cat(per_token).mean()
     if distil:

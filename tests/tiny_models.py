@@ -94,6 +94,9 @@ def save_llm(folder, family="llama", seed=0, dtype=torch.float32, **options):
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     # Sampling defaults, as instruct models have them, which must never apply unasked.
     model.generation_config.update(do_sample=True, temperature=5.0, repetition_penalty=3.0)
+    for name, weight in model.named_parameters():
+        if name.endswith("bias"):  # zero biases would hide ones that are dropped
+            torch.nn.init.normal_(weight, std=0.2)
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)
@@ -102,6 +105,12 @@ def save_llm(folder, family="llama", seed=0, dtype=torch.float32, **options):
 def llm(family="llama"):
     folder = _folder(family)
     return str(folder) if folder.exists() else save_llm(folder, family)
+
+
+def wide_teacher():
+    """Of another family and width than the others, with a padded table for the same vocabulary."""
+    folder, sizes = _folder("wide"), {"hidden_size": 48, "vocab_size": len(tokenizer()) + 6}
+    return str(folder) if folder.exists() else save_llm(folder, "gemma2", seed=1, **sizes)
 
 
 def encoder(name="whisper"):

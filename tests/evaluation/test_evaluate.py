@@ -1,54 +1,38 @@
 import json
+import os
+import signal
+import subprocess
+import sys
+import time
 
 import jiwer
 import pytest
-import sacrebleu
+import transformers
 
-from tests import runs
+from tests import runs, tiny_models
 from tests.recordings import read_rows, spoken_rows, write_rows
-from ultravox import evaluate, infer
-from ultravox.data.settings import EvalConfig
-from ultravox.evaluation.metrics import score
+from ultravox import evaluate
 from ultravox.model.input_errors import InputError
 
 
-def scored(metric, language, reference, prediction):
-    return score(EvalConfig(metric, {"lang_id": language}), [reference], [prediction])
+def words(model, manifest, folder, *flags):
+    given = ["--model", model, "--eval_sets", manifest, "--output_dir", folder, "--data_type", "float32"]
+    return [str(word) for word in (*given, "--eval_max_tokens", 9, *flags)]
 
 
-def test_fixed_pairs_get_their_known_scores():
-    english = scored("wer", "en", "It's twenty two, Mr. Lee.", "it is 22 mister lee")
-    assert (english["wer"], english["wer_raw"]) == (0, jiwer.wer("it's twenty two, mr. lee.", "it is 22 mister lee"))
-    assert scored("wer", "de", "Grüße aus Köln!", "grüße aus Bonn")["wer"] == pytest.approx(1 / 3)
-    assert (
-        scored("wer", "zh-CN", "今天天气很好", "今天天气不好")["wer"]
-        == scored("cer", "zh", "今天天气很好", "今天天气不好")["cer"]
-        == pytest.approx(1 / 6)
-    )
-    chinese = scored("bleu", "zh", "今天天气很好", "今天天气不好")
-    assert chinese["bleu"] == sacrebleu.corpus_bleu(["今天天气不好"], [["今天天气很好"]], tokenize="zh").score > 0
-    assert "tok:zh" in chinese["signature"]
-    assert (
-        scored("chrf", "de", "Guten Tag", "Guten Abend")["chrf"]
-        == sacrebleu.corpus_chrf(["Guten Abend"], [["Guten Tag"]]).score
-    )
-    assert [scored(name, "en", "((noise))", "It is ((Noise))")[name] for name in ("exact_match", "partial_match")] == [
-        0,
-        1,
-    ]
+def predicted(model, manifest, folder, *flags):
+    assert evaluate.main(words(model, manifest, folder, *flags)) == 0
+    return read_rows(folder / "predictions.jsonl")
 
 
 def test_predictions_are_the_same_and_in_order_in_any_batch_and_under_fsdp(overfitted, tmp_path):
     rows = spoken_rows(tmp_path, 6)
     rows += [{"audio": "absent.wav", "text": "go"}, {"prompt": "go", "response": "Up <|audio|>"}]
-    manifest, found = write_rows(tmp_path / "rows.jsonl", rows), []
-    for name, flags in {"one": ["1"], "all": ["16"], "fsdp": ["3", "--use_fsdp"]}.items():
-        words = ["--model", str(overfitted[0]), "--eval_sets", manifest, "--output_dir", str(tmp_path / name)]
-        assert (
-            evaluate.main([*words, "--data_type", "float32", "--eval_max_tokens", "9", "--eval_batch_size", *flags])
-            == 0
-        )
-        found.append(read_rows(tmp_path / name / "predictions.jsonl"))
+    manifest, layouts = write_rows(tmp_path / "rows.jsonl", rows), {"one": [1], "all": [16], "fsdp": [3, "--use_fsdp"]}
+    found = [
+        predicted(overfitted[0], manifest, tmp_path / name, "--eval_references", "llm", "--eval_batch_size", *flags)
+        for name, flags in layouts.items()
+    ]
     assert found[0] == found[1] == found[2]
     references, predictions = ([row[key] for row in found[0]] for key in ("reference", "prediction"))
     assert references == [row["text"] for row in rows[:6]] + ["Up <|audio|>"]
@@ -56,6 +40,54 @@ def test_predictions_are_the_same_and_in_order_in_any_batch_and_under_fsdp(overf
     results = json.loads((tmp_path / "fsdp/results.json").read_text())[manifest]
     assert (results["samples"], results["skipped"]) == (7, 1)
     assert results["wer_raw"] == jiwer.wer([text.lower() for text in references], predictions) > 0
+    assert results["wer_ci95"][0] < results["wer"] < results["wer_ci95"][1]
+    assert results["real_time_factor"] == pytest.approx(results["seconds"] / sum(row["duration"] for row in rows[:6]))
+
+
+@pytest.mark.parametrize("family", tiny_models.LLM_OPTIONS)
+def test_packed_generation_gives_the_pipelines_replies(family, varied_rows, tmp_path):
+    run = runs.train(tmp_path / "run", varied_rows, text_model=tiny_models.llm(family), max_steps=8)
+    found = predicted(run, varied_rows, tmp_path, "--eval_max_tokens", 40, "--eval_references", "llm")
+    pipe = transformers.pipeline(model=str(run), trust_remote_code=True, device="cpu")
+    pipe.model.language_model.set_attn_implementation("eager")  # the others leave out soft caps
+    for row, answer in list(zip(read_rows(varied_rows), found, strict=True))[:4]:
+        names = row.get("audio", [])
+        clips = [varied_rows.replace("rows.jsonl", name) for name in ([names] if isinstance(names, str) else names)]
+        request = {"audio": clips, "prompt": row.get("prompt"), "turns": row.get("messages", [])[:-1]}
+        assert pipe(request, max_new_tokens=40) == answer["prediction"]
+    assert found[1]["llm"] == found[1]["prediction"]  # the text-only row
+    assert found[0]["llm"] != found[0]["prediction"]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
+def test_sampled_replies_depend_on_the_seed_and_not_on_the_batch(family, rows, tmp_path):
+    run = runs.train(tmp_path / "run", rows, text_model=tiny_models.llm(family), max_steps=20)
+    options = ["--eval_batch_size", 1], ["--eval_batch_size", 16], ["--seed", 1]
+    found = [predicted(run, rows, tmp_path, "--eval_temperature", 1, *flags) for flags in options]
+    assert found[0] == found[1] != found[2]
+
+
+def test_a_killed_evaluation_continues_where_it_was(overfitted, rows, tmp_path, log):
+    listed = [row | {"audio": rows.replace("rows.jsonl", row["audio"])} for row in read_rows(rows)]
+    manifest, work = write_rows(tmp_path / "rows.jsonl", listed * 10), tmp_path / "killed/predictions.partial-work"
+    flags = words(overfitted[0], manifest, work.parent, "--eval_batch_size", 1)
+    with subprocess.Popen([sys.executable, "-m", "ultravox.evaluate", *flags]) as process:
+        while process.poll() is None and not (work.exists() and work.read_bytes().count(b"\n") > 3):
+            time.sleep(0.005)
+        os.kill(process.pid, signal.SIGKILL)
+    with pytest.raises(InputError, match="unfinished work on other input"):
+        predicted(overfitted[0], manifest, work.parent, "--eval_max_tokens", 3)
+    assert predicted(overfitted[0], manifest, work.parent) == predicted(overfitted[0], manifest, tmp_path / "straight")
+    assert "Continuing" in log.text and not work.exists()
+
+
+def test_a_row_that_ends_in_a_tool_call_has_the_call_as_its_reference(overfitted, tmp_path):
+    call = {"type": "function", "function": {"name": "go", "arguments": '{"to": "up"}'}}
+    messages = [{"role": "user", "content": "go"}, {"role": "assistant", "tool_calls": [call]}]
+    entry = {"name": "calls", "path": write_rows(tmp_path / "rows.jsonl", [{"messages": messages}])}
+    entry["eval_config"] = {"metric": "tool_call_match"}
+    (row,) = predicted(overfitted[0], "calls", tmp_path, "--data_sets", json.dumps(entry))
+    assert json.loads(row["reference"]) == [{"name": "go", "arguments": {"to": "up"}}]
 
 
 def test_train_scores_eval_sets_at_the_end_and_logs_them(overfitted, tmp_path):
@@ -64,10 +96,11 @@ def test_train_scores_eval_sets_at_the_end_and_logs_them(overfitted, tmp_path):
     assert runs.figures(run, f"eval/{manifest}/wer") == [0]
 
 
-def test_infer_streams_the_reply_and_refuses_a_prompt_without_its_clip(overfitted, capsys):
-    folder, manifest = overfitted
-    words = ["--model", str(folder), "--audio", manifest.replace("rows.jsonl", "3.wav"), "--data_type", "float32"]
-    infer.main(words)
-    assert capsys.readouterr().out == read_rows(manifest)[3]["text"] + "\n"
-    with pytest.raises(InputError, match=r"0 <\|audio\|> placeholder\(s\) for 1 audio clip"):
-        infer.main([*words, "--prompt", "What is this?"])
+def test_the_whisper_line_is_whispers_own_transcript(shared, tmp_path):
+    row = read_rows(shared / "speech/librispeech-mini/validation.jsonl")[0]
+    row["audio"] = str(shared / "speech/librispeech-mini" / row["audio"])
+    manifest = write_rows(tmp_path / "rows.jsonl", [row])
+    run = runs.train(tmp_path / "run", manifest, audio_model="openai/whisper-tiny", do_train=False)
+    predicted(run, manifest, tmp_path, "--eval_references", "whisper")
+    results = json.loads((tmp_path / "results.json").read_text())[manifest]
+    assert results["references"]["whisper"]["wer"] < 0.3 < results["wer"]

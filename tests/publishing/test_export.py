@@ -1,10 +1,15 @@
+import json
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+import transformers
 
 from tests import runs, tiny_models
 from tests.model.test_saving import logits
+from tests.recordings import read_rows
 from ultravox import export
 from ultravox.model.input_errors import InputError
 
@@ -26,3 +31,84 @@ def test_an_adapter_on_tied_embeddings_is_not_merged_into_both(rows, tmp_path):
     run = runs.train(tmp_path / "run", rows, text_model_lora_config={"r": 2, "target_modules": ["lm_head"]})
     with pytest.raises(InputError, match="tied"):
         export.main(["--model", str(run), "--output_dir", str(tmp_path / "out")])
+
+
+def exported(folder, *models, **flags):
+    words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
+    export.main(["--model", *map(str, models), "--output_dir", str(folder), *words])
+    return folder
+
+
+def test_the_card_has_data_settings_and_scores_and_its_snippet_runs(overfitted, tmp_path, monkeypatch, capsys):
+    folder, manifest = overfitted
+    noise = [{"name": "background_noise", "path": str(Path(manifest).parent), "p": 0}]
+    keys = {"eval_sets": manifest, "max_steps": 1, "lr": 0, "train_augmentations": noise}
+    run = runs.train(tmp_path / "run", manifest, model_load_dir=folder, **keys)
+    card = (exported(tmp_path / "model-v0.1", run) / "README.md").read_text()
+    assert "| `rows.jsonl` | this model | `wer` | 0 | 0 to 0 | 4 |" in card
+    assert "| `rows.jsonl` | 1.0 |" in card and "projector_hidden_size: 32" in card
+    assert str(tmp_path.parent) not in card
+    shutil.copy(manifest.replace("rows.jsonl", "3.wav"), tmp_path / "speech.wav")
+    monkeypatch.chdir(tmp_path)
+    capsys.readouterr()
+    exec(card.split("```python")[1].split("```")[0])
+    assert capsys.readouterr().out.strip() == read_rows(manifest)[3]["text"]
+    assert "None were recorded" in (exported(tmp_path / "mean", run, folder) / "README.md").read_text()
+
+
+def test_several_models_are_averaged_after_merging(rows, tmp_path):
+    options = [{"text_model_lora_config": {"r": 2}}, {"text_model_lora_config": {"r": 3}, "seed": 1}, {"seed": 2}]
+    models = [runs.train(tmp_path / f"run{index}", rows, **keys) for index, keys in enumerate(options)]
+    each = [runs.weights(exported(tmp_path / f"one{index}", model)) for index, model in enumerate(models)]
+    mean = {name: sum(weights[name] for weights in each) / 3 for name in each[0]}
+    torch.testing.assert_close(runs.weights(exported(tmp_path / "mean", *models)), mean)
+    with pytest.raises(InputError, match="differ in stack_factor"):
+        exported(tmp_path / "refused", models[0], runs.train(tmp_path / "other", rows, stack_factor=4))
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_the_vllm_folder_has_what_vllm_reads(family, rows, tmp_path):
+    """The calls are those of vllm/model_executor/models/ultravox.py in vLLM 0.35."""
+    template = tiny_models.CHAT_TEMPLATE + "{% if enable_thinking is not defined %}think{% endif %}"
+    run = runs.train(tmp_path / "run", rows, text_model=tiny_models.llm(family), chat_template=template, **runs.LORA)
+    folder = exported(tmp_path / "out", run, format="vllm")
+    config = json.loads((folder / "config.json").read_text())
+    assert (config["text_model_id"], config["audio_model_id"], config["projector_ln_mid"]) == (None, None, True)
+    assert config["vocab_size"] == config["text_config"]["vocab_size"] == config["audio_token_index"]
+    published = {f"language_model.{name}" for name in runs.weights(tiny_models.llm(family))}
+    assert {name for name in runs.weights(folder) if name.startswith("language_model")} == published
+    processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=True)
+    assert isinstance(processor, transformers.ProcessorMixin)
+    assert isinstance(processor.audio_processor, transformers.WhisperFeatureExtractor)
+    assert processor.tokenizer.encode("<|audio|>", add_special_tokens=False) == [config["audio_token_index"]]
+    assert "think" not in processor.tokenizer.apply_chat_template([{"role": "user", "content": "go"}], tokenize=False)
+    processor.audio_token_replacement = "<|audio|>"
+    clips = [np.zeros(48000, np.float32), np.zeros(31 * 16000, np.float32)]
+    inputs = processor(text="<|audio|><|audio|>", audios=clips, sampling_rate=16000, include_audio_num_chunks=True)
+    read = [inputs[name].tolist() for name in ("audio_lens", "audio_token_len", "audio_num_chunks")]
+    assert read == [[300, 3000, 100], [19, 188, 7], [1, 2]]
+    assert inputs["audio_values"].shape == (3, 80, 3000)
+    assert inputs["input_ids"].tolist() == [[config["audio_token_index"]] * 214]
+    torch.testing.assert_close(logits(folder), logits(run), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "message"),
+    [
+        ({"audio_model": "wav2vec2"}, {"format": "vllm"}, "only Whisper encoders"),
+        ({"audio_latency_block_size": 5}, {"format": "vllm"}, "would ignore this model's audio_latency_block_size"),
+        ({"projector_ln_mid": False}, {"format": "gguf"}, "only projectors with projector_ln_mid"),
+        ({"text_model": "gemma2"}, {"format": "gguf"}, "not gemma2"),
+        ({"text_model": "mistral"}, {"format": "gguf"}, "sliding window"),
+        ({}, {"format": "gguf", "quantize": "int4"}, "whole groups of 32"),
+        ({"text_model": "mixtral"}, {"quantize": "int4"}, "mixture of experts"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_model_that_a_format_cannot_hold_is_refused(options, flags, message, rows, tmp_path):
+    makers = {"audio_model": tiny_models.encoder, "text_model": tiny_models.llm}
+    options = {key: makers[key](value) if key in makers else value for key, value in options.items()}
+    run = runs.train(tmp_path / "run", rows, do_train=False, **options)
+    with pytest.raises(InputError, match=message):
+        exported(tmp_path / "out", run, **flags)
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]

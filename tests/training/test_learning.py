@@ -1,5 +1,6 @@
 import math
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -137,8 +138,26 @@ def test_wandb_and_tensorboard_get_the_logged_values(rows, tmp_path):
     assert any(list(record.run.tags) == ["tagged"] for record in records)
 
 
+def test_a_run_logs_its_model_as_an_artifact(rows, tmp_path, monkeypatch):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / "staging"))
+    keys = {"report_logs_to": "wandb", "log_model_artifact": True, "exp_name": "my run", "save_steps": 2}
+    folder = runs.train(tmp_path / "run", rows, **keys)
+    records = [Record.FromString(record) for record in wandb_records(next(folder.glob("wandb/offline-run-*/*.wandb")))]
+    (artifact,) = [record.artifact for record in records if record.HasField("artifact")]
+    (tmp_path / "fetched").mkdir()
+    for entry in artifact.manifest.contents:
+        shutil.copy(entry.local_path, tmp_path / "fetched" / entry.path)
+    assert (artifact.name, artifact.type) == ("my-run", "model")
+    runs.assert_same_bits(
+        runs.train(tmp_path / "again", rows, model_load_dir=tmp_path / "fetched", do_train=False), folder
+    )
+
+
 def test_by_default_nothing_is_reported_elsewhere(overfitted):
-    assert not [path for path in overfitted[0].iterdir() if re.search("wandb|tensorboard", path.name)]
+    assert not [path for path in overfitted[0].iterdir() if re.fullmatch(r"\.?wandb(_id)?|tensorboard", path.name)]
 
 
 def test_distillation_learns_to_listen_to_real_speech(shared, tmp_path):

@@ -41,7 +41,7 @@ class BaselineRoot(TrainingRoot):
         features = [self._place(chunk.features).to(model.dtype) for chunk in chunks if chunk.features is not None]
         with torch.set_grad_enabled(self.encoder_trains), model.precision_for(model.audio_tower):
             encoded = encode_chunks(model.audio_tower, features, model.config.audio_latency_block_size)
-        frames = [one[chunk.dropped :] for one, chunk in zip(encoded, chunks, strict=True)]
+        frames = [chunk.perturb(one) for one, chunk in zip(encoded, chunks, strict=True)]
         with model.precision_for(model.multi_modal_projector):
             heard = model.multi_modal_projector(model.multi_modal_projector.stack(frames))
         rows = [example.student for example in examples]

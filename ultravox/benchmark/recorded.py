@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from ultravox.benchmark.baseline import BaselineRoot, time_baseline
+from ultravox.benchmark.stock_qlora import stock_qlora_root
 from ultravox.benchmark.timeline import Timeline, figures, operations_per_row
 from ultravox.cli.typed_values import convert
 from ultravox.cli.yaml_files import merge, read_yaml
 from ultravox.model.input_errors import InputError
+from ultravox.model.packed_layers import NF4, QAT
 from ultravox.runtime.hardware import choose_device, tune_allocator
 from ultravox.runtime.ranks import Ranks, join_ranks
 from ultravox.training.assembly import assemble
@@ -44,7 +46,13 @@ def _time_plain(settings: TrainSettings, prepared: Preparation, ranks: Ranks) ->
     tune_allocator(settings.backend == "fsdp")
     sharded = settings.backend == "fsdp" and ranks.size > 1
     mesh = build_mesh(ranks, settings.fsdp_shard_size) if sharded else None
-    root: Any = assemble(settings, prepared.setup, ranks.device, mesh, BaselineRoot)[0].train()
+    if (mode := settings.quantization_config.mode) == QAT:
+        raise InputError("bench has no baseline for qat. Use path: fast.")
+    root: Any = (
+        stock_qlora_root(settings, prepared.setup, ranks.device, mesh)
+        if mode == NF4
+        else assemble(settings, prepared.setup, ranks.device, mesh, BaselineRoot)[0]
+    ).train()
     if ranks.size > 1 and not sharded:
         root = torch.nn.parallel.DistributedDataParallel(root)
     batches = (
@@ -60,6 +68,8 @@ def run_recorded(keys: dict[str, Any], fast: bool) -> dict[str, Any]:
     settings = convert(merge(*map(read_yaml, files), keys), TrainSettings)
     settings.val_sets, settings.eval_sets = [], []
     settings.check()
+    if settings.warms_up:
+        raise InputError("bench times normal steps. Set alignment_config.steps to 0.")
     ranks = join_ranks(choose_device(settings.device))
     prepared = prepare(settings, ranks)
     timeline, cached = _time_fast(settings, ranks) if fast else (_time_plain(settings, prepared, ranks), False)

@@ -116,7 +116,7 @@ def _time_fast(
         load = functools.partial(_batch, make, collator, cache)
         with contextlib.closing(prefetch(load, steps, settings.num_workers)) as batches:
             for batch in batches:
-                loss = runner.run(root, batch, [Share.of(batch)]).item()
+                loss, _ = runner.run(root, batch, [Share.of(batch)])
                 optimizer.step()
                 optimizer.zero_grad()
                 timeline.add(batch.rows, batch.audio_seconds, time.perf_counter() - began, loss)

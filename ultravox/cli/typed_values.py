@@ -64,13 +64,8 @@ def _build(settings_class: Any, value: Any, key: str) -> Any:
         value = {"name": value}
     given = {normal_key(name): item for name, item in _mapping(value, key).items()}
     prefix, hints = f"{key}." if key else "", typing.get_type_hints(settings_class)
-    # Keys of features that are still to come, each with the values that turn its feature off.
-    reserved = getattr(settings_class, "NOT_YET_SUPPORTED", {})
-    for name in sorted(given.keys() - fields.keys()):
-        if name not in reserved:
-            raise InputError(f"Unknown key '{prefix}{name}'. {suggestion(name, fields)}")
-        if given.pop(name) not in reserved[name]:
-            raise InputError(f"'{prefix}{name}' is not supported yet. Remove it.")
+    if unknown := given.keys() - fields.keys():
+        raise InputError(f"Unknown key '{prefix}{min(unknown)}'. {suggestion(min(unknown), fields)}")
     for name, field in fields.items():
         if name not in given and field.default is field.default_factory is dataclasses.MISSING:
             raise InputError(f"An entry of {key} lacks '{name}'.")

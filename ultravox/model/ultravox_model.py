@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import os
 import shutil
 from collections.abc import Iterable, Mapping
@@ -230,8 +231,20 @@ class UltravoxModel(transformers.PreTrainedModel):
     def generate_from(self, input_ids: torch.Tensor, embeddings: torch.Tensor, **kwargs: Any) -> Any:
         if not kwargs.keys() & {"max_length", "generation_config"}:
             kwargs.setdefault("max_new_tokens", 256)
-        with self.precision_for(self.language_model), rounding_once(self.language_model):
-            return self.language_model.generate(input_ids=input_ids, inputs_embeds=embeddings, **kwargs)
+        llm = self.language_model
+        with self.precision_for(llm), rounding_once(llm):
+            if "inputs_embeds" in inspect.signature(llm.prepare_inputs_for_generation).parameters:
+                return llm.generate(input_ids=input_ids, inputs_embeds=embeddings, **kwargs)
+            # Others, such as Gemma 3 above 1B, generate only from ids, so the prompt's embeddings are swapped in.
+            pending = [embeddings]
+
+            def swap(_table: Any, _ids: Any, looked_up: torch.Tensor) -> torch.Tensor:
+                if not pending:
+                    return looked_up
+                return pending.pop()[:, -looked_up.shape[1] :].repeat_interleave(len(looked_up) // len(embeddings), 0)
+
+            with self.get_input_embeddings().register_forward_hook(swap):
+                return llm.generate(input_ids=input_ids, **kwargs)
 
 
 def _is_own(model: UltravoxModel, name: str) -> bool:

@@ -44,7 +44,9 @@ def check_gguf(processor: UltravoxProcessor, packing: dict[str, Any] | None) -> 
         raise InputError(f"GGUF packs whole groups of {_BLOCK_SIZE} weights. Use that group_size, or --format hf.")
     splitter_name(processor.tokenizer)
     if (width := runnable_width(config)) != config.audio_config.d_model:
-        log.info("The encoder is widened to %d channels, as llama.cpp aborts on its own width; see docs/export.md.", width)
+        log.info(
+            "The encoder is widened to %d channels, as llama.cpp aborts on its own width; see docs/export.md.", width
+        )
     if not config.pad_audio_to_30s:
         log.warning(
             "llama.cpp pads every clip to 30 s, which this model has never heard, so expect far more errors there. "
@@ -140,7 +142,9 @@ def _write_encoder(gguf: Any, model: UltravoxModel, path: Path) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, max(audio.encoder_layers, 3))
     for name, weight in widened_tensors(model, width).items():
         is_conv_bias = ".conv" in name and name.endswith(".bias")
-        stored_name = names.get_name(name if name.startswith("audio_tower") else f"audio.{name}", try_suffixes=(".weight", ".bias"))
+        stored_name = names.get_name(
+            name if name.startswith("audio_tower") else f"audio.{name}", try_suffixes=(".weight", ".bias")
+        )
         _add_floats(
             writer, stored_name, weight[:, None] if is_conv_bias else weight, is_conv_bias or "positions" in name
         )

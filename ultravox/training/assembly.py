@@ -63,7 +63,7 @@ def assemble(
     if mesh is not None:
         shard(root, mesh)
         install_shards(root, shards, device)
-    _set_starting_values(root, loaded, settings.seed)
+    set_starting_values(root, loaded, settings.seed)
     frozen_copies = {PROJECTOR: root.teacher_projector, "language_model": None if setup.teacher else root.teacher}
     for prefix, module in frozen_copies.items():
         for name, weight in module.named_parameters(prefix, remove_duplicate=False) if module else []:
@@ -78,7 +78,7 @@ def teacher_backbone(settings: TrainSettings, setup: ModelSetup) -> Backbone | N
     return setup.teacher or (backbones_of(setup.config)[1] if needs_copy else None)
 
 
-def _set_starting_values(root: TrainingRoot, loaded: dict[str, Any], seed: int) -> None:
+def set_starting_values(root: TrainingRoot, loaded: dict[str, Any], seed: int) -> None:
     for name, weight in root.model.tensors_by_plain_name().items():
         if name in loaded:
             assign(weight, loaded[name])

@@ -1,5 +1,6 @@
 """What one rank computes in one step, and how examples are grouped into it."""
 
+import dataclasses
 import itertools
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,16 +9,31 @@ import numpy as np
 import torch
 
 from ultravox.data.tokenization import AUDIO_ID, END_OF_TURN, LOSS, NO_LOSS, TokenSequence
+from ultravox.training.alignment import ClipTarget
 from ultravox.training.packing import TokenLayout, pack, pad, shared_prefixes
 
 
 @dataclass(frozen=True)
 class AudioChunk:
-    """Up to 30 s of a clip: its `features` for the encoder, or its cached `frames`, of which `dropped` are left out."""
+    """Up to 30 s of a clip: its `features` for the encoder, or its cached `frames`, of which `dropped` are left out.
+
+    `dropout` is a rate, and the seed of what it zeroes.
+    """
 
     features: torch.Tensor | None = None
     frames: torch.Tensor | None = None
     dropped: int = 0
+    dropout: tuple[float, int] | None = None
+
+    def perturb(self, frames: torch.Tensor) -> torch.Tensor:
+        frames = frames[self.dropped :]
+        if self.dropout is None:
+            return frames
+        # Drawn on the host, so that every device drops the same, and in bytes, which is several times as fast.
+        rate, rng = self.dropout[0], np.random.default_rng(self.dropout[1])
+        kept = np.frombuffer(rng.bytes(frames.numel()), np.uint8).reshape(frames.shape) >= round(256 * rate)
+        kept[rng.random(len(frames)) < rate / 2] = False
+        return frames * torch.from_numpy(kept).to(frames.device, non_blocking=True)
 
 
 @dataclass(frozen=True)
@@ -30,6 +46,19 @@ class Example:
     teacher: TokenSequence | None = None
     teacher_states: torch.Tensor | None = None
     reply_was_cut: bool = False
+    # For CTC: each clip's target, counted from this row's first audio token. There are none if one does not fit.
+    targets: list[ClipTarget] = field(default_factory=list)
+    has_too_many_tokens: bool = False
+
+
+def clip_targets(examples: list[Example]) -> list[ClipTarget]:
+    """The rows' targets, counted from the first audio token of all."""
+    starts = itertools.accumulate((int((example.student.ids == AUDIO_ID).sum()) for example in examples), initial=0)
+    return [
+        dataclasses.replace(target, start=start + target.start)
+        for example, start in zip(examples, starts, strict=False)
+        for target in example.targets
+    ]
 
 
 @dataclass(frozen=True)
@@ -46,6 +75,7 @@ class MicroBatch:
     cross_entropy_tokens: int
     cached_teacher: list[torch.Tensor]
     teacher: TokenLayout | None
+    clip_targets: list[ClipTarget]
 
     @property
     def needs_encoder(self) -> bool:
@@ -96,6 +126,7 @@ class Collator:
             cross_entropy_tokens=sum(len(example.student.targets) for example in plain),
             cached_teacher=[example.teacher_states for example in cached if example.teacher_states is not None],
             teacher=self.lay_out_teacher(live) if live else None,
+            clip_targets=clip_targets(ordered),
         )
 
     def filler(self) -> MicroBatch:

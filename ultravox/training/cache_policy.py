@@ -22,7 +22,7 @@ from ultravox.model.lora_adapters import is_adapter
 from ultravox.model.packed_layers import is_packed
 from ultravox.training.examples import ExampleMaker
 from ultravox.training.frozen_cache import FrozenCache
-from ultravox.training.settings import TrainSettings
+from ultravox.training.session import Session
 from ultravox.training.training_root import TrainingRoot
 
 log = logging.getLogger(__name__)
@@ -83,16 +83,12 @@ def _repeated_sets(mix: Mix, steps: int) -> list[DataSet]:
     return sets
 
 
-def plan_cache(
-    settings: TrainSettings,
-    root: TrainingRoot,
-    maker: ExampleMaker,
-    mix: Mix,
-    steps: int,
-    loaded: dict[str, Any],
-    other_teacher: Backbone | None,
-) -> CachePlan | None:
+def plan_cache(session: Session, loaded: dict[str, Any], other_teacher: Backbone | None) -> CachePlan | None:
     """None, with the reason in the log, if nothing is worth caching."""
+    settings, root, maker, mix = session.settings, session.root, session.maker, session.mix
+    assert mix is not None
+    warm_rows = settings.alignment_config.steps * settings.alignment_config.batch_size * settings.warms_up
+    steps = session.steps + warm_rows // mix.global_batch
     if settings.cache_max_gb == 0 or settings.backend == "xla":
         log.info("The cache is off: %s.", "XLA needs fixed shapes" if settings.cache_max_gb else "cache_max_gb is 0")
         return None
@@ -130,7 +126,7 @@ def plan_cache(
             packing = text.quantization if is_packed(text.quantization) else None
             teacher = _identity(text, root, {n: t for n, t in overlay(text).items() if not is_adapter(n)}, packing)
             room -= teacher_bytes
-    if root.encoder_trains:
+    if root.encoder_trains and not (warm_rows and session.progress.step == 0):  # it is frozen in the warm start
         log.info("Frames are not cached: the encoder trains.")
     elif any(augmentation.is_random for augmentation in maker.augmentations):
         log.info("Frames are not cached: augmentation is random.")

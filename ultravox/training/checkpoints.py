@@ -11,15 +11,16 @@ from ultravox.runtime.durable_files import PARTIAL_SUFFIX, flush_to_disk, remove
 log = logging.getLogger(__name__)
 
 CONTENTS_FILE = "contents.json"
+CHECKPOINT, WARM_START = "checkpoint", "warm-start"
 _BLOCK_BYTES = 1 << 22
 
 
-def checkpoint_path(run_folder: Path, step: int) -> Path:
-    return run_folder / f"checkpoint-{step}"
+def checkpoint_path(run_folder: Path, step: int, kind: str = CHECKPOINT) -> Path:
+    return run_folder / f"{kind}-{step}"
 
 
-def checkpoint_steps(run_folder: Path) -> list[int]:
-    matches = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in run_folder.glob("checkpoint-*"))
+def checkpoint_steps(run_folder: Path, kind: str = CHECKPOINT) -> list[int]:
+    matches = (re.fullmatch(rf"{kind}-(\d+)", path.name) for path in run_folder.glob(f"{kind}-*"))
     return sorted(int(match[1]) for match in matches if match)
 
 
@@ -55,11 +56,11 @@ def find_damage(checkpoint: Path) -> str | None:
     return None
 
 
-def newest_whole(run_folder: Path) -> tuple[Path | None, list[Path]]:
+def newest_whole(run_folder: Path, kind: str = CHECKPOINT) -> tuple[Path | None, list[Path]]:
     """The newest whole checkpoint, and the damaged ones that are newer."""
     damaged: list[Path] = []
-    for step in reversed(checkpoint_steps(run_folder)):
-        checkpoint = checkpoint_path(run_folder, step)
+    for step in reversed(checkpoint_steps(run_folder, kind)):
+        checkpoint = checkpoint_path(run_folder, step, kind)
         if (damage := find_damage(checkpoint)) is None:
             return checkpoint, damaged
         log.warning("%s is damaged (%s), so it is not used.", checkpoint, damage)
@@ -73,9 +74,9 @@ def set_aside(checkpoint: Path) -> None:
     checkpoint.rename(checkpoint.with_name(f"damaged-{checkpoint.name}.{copies + 1}"))
 
 
-def prune(run_folder: Path, keep: int, best_step: int | None) -> None:
-    for step in checkpoint_steps(run_folder)[:-keep] if keep else []:
+def prune(run_folder: Path, keep: int, best_step: int | None, kind: str = CHECKPOINT) -> None:
+    for step in checkpoint_steps(run_folder, kind)[:-keep] if keep else []:
         if step != best_step:
-            checkpoint = checkpoint_path(run_folder, step)
+            checkpoint = checkpoint_path(run_folder, step, kind)
             # Renamed first, so that a kill cannot leave half of it under a checkpoint's name.
             remove(checkpoint.rename(checkpoint.with_suffix(PARTIAL_SUFFIX)))

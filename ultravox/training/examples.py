@@ -1,6 +1,7 @@
 """Prepares rows for the model. This runs in the loader's workers, beside the step."""
 
-from dataclasses import dataclass, field
+import itertools
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from ultravox.model.audio_encoders import frame_count
 from ultravox.model.input_errors import InputError
 from ultravox.model.ultravox_processing import UltravoxProcessor
 from ultravox.model.waveforms import SAMPLE_RATE
+from ultravox.training.alignment import ClipTarget, Vocabulary
 from ultravox.training.batches import AudioChunk, Collator, Example, RankBatch
 from ultravox.training.frozen_cache import FrozenCache
 
@@ -27,6 +29,8 @@ class ExampleMaker:
     seed: int = 0
     augmentations: list[Augmentation] = field(default_factory=list)
     max_dropped_frames: int = 0
+    frame_dropout: float = 0.0
+    vocabulary: Vocabulary | None = None
     cache: FrozenCache | None = None
 
     def text_of(self, row: Row) -> tuple[Conversation, TokenizedChat, TokenSequence | None]:
@@ -67,7 +71,11 @@ class ExampleMaker:
         for clip in conversation.clips:
             chunks, seconds = self._chunks(clip, row.max_seconds, sound_rng)
             dropped = min(int(frame_rng.integers(self.max_dropped_frames + 1)), self._frames_in(chunks[0]) - 1)
-            chunks[0] = AudioChunk(chunks[0].features, chunks[0].frames, dropped)
+            chunks[0] = replace(chunks[0], dropped=dropped)
+            if self.frame_dropout:
+                chunks = [
+                    replace(chunk, dropout=(self.frame_dropout, int(frame_rng.integers(2**62)))) for chunk in chunks
+                ]
             stack = self.processor.config.stack_factor
             token_counts.append(sum(-(-(self._frames_in(chunk) - chunk.dropped) // stack) for chunk in chunks))
             all_chunks += chunks
@@ -78,9 +86,22 @@ class ExampleMaker:
         if teacher is not None and self.cache and self.cache.teacher_identity:
             stored = self.cache.read(self.cache.teacher_key(teacher))
         states = None if stored is None else stored["states"]
-        return Example(student, all_chunks, total_seconds, teacher, states, chat.reply_was_cut)
+        example = Example(student, all_chunks, total_seconds, teacher, states, chat.reply_was_cut)
+        return self._with_targets(example, conversation.transcripts, token_counts)
+
+    def _with_targets(self, example: Example, transcripts: list[str] | None, token_counts: list[int]) -> Example:
+        if self.vocabulary is None or transcripts is None:
+            return example
+        clips = zip(itertools.accumulate(token_counts, initial=0), token_counts, transcripts, strict=False)
+        targets = [ClipTarget(start, count, self.vocabulary.labels(text)) for start, count, text in clips]
+        if not all(target.fits for target in targets):
+            return replace(example, has_too_many_tokens=True)
+        return replace(example, targets=[target for target in targets if len(target.labels)])
 
     def batch(self, rows: list[Row]) -> RankBatch:
+        return self.collator(*self.examples(rows))
+
+    def examples(self, rows: list[Row]) -> tuple[list[Example], list[SkippedRow]]:
         """A row that cannot be used leaves a hole, so that every other row keeps its step."""
         examples, skipped = [], []
         for row in rows:
@@ -88,4 +109,4 @@ class ExampleMaker:
                 examples.append(self.example(row))
             except InputError as error:
                 skipped.append(SkippedRow.of(row, error))
-        return self.collator(examples, skipped)
+        return examples, skipped

@@ -43,3 +43,23 @@ class QuantizationSettings:
     def stored(self) -> dict[str, Any] | None:
         """As a model's config.json holds it."""
         return {"mode": self.mode, "bits": self.bits, "group_size": self.group_size} if self.mode else None
+
+
+@dataclass
+class AlignmentSettings:
+    """The warm start, which first trains the projector alone, with CTC against the LLM's embeddings."""
+
+    steps: int = 0
+    """Steps of the warm start. 0 turns it off, as model_load_dir does."""
+    batch_size: int = 16
+    """Rows of each of its steps, over all processes."""
+    lr: float = 2e-3
+    """Its peak learning rate."""
+    frame_dropout: float = 0.1
+    """frame_dropout during the warm start."""
+    weight: float = 0.0
+    """Keep the CTC term on after the warm start, with this weight."""
+
+    def check(self) -> None:
+        at_least(0, self, "steps", "lr", "frame_dropout", "weight", prefix="alignment_config.")
+        at_least(1, self, "batch_size", prefix="alignment_config.")

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from ultravox.evaluation.scoring import check_scoring
 from ultravox.model.input_errors import InputError
 from ultravox.runtime.hardware import choose_dtype
 from ultravox.runtime.ranks import Ranks
+from ultravox.training.alignment import Vocabulary
 from ultravox.training.batches import Collator
 from ultravox.training.examples import ExampleMaker
 from ultravox.training.llm_families import all_packed
@@ -28,6 +30,8 @@ from ultravox.training.model_setup import ModelSetup, set_up_model, set_up_proce
 from ultravox.training.run_folder import result_identity
 from ultravox.training.settings import TrainSettings
 from ultravox.training.xla_backend import check_for_xla
+
+log = logging.getLogger(__name__)
 
 _QUICK_CHECK_ROWS = 200
 _MAX_WORKERS = 4
@@ -111,9 +115,14 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
         max_tokens=settings.pass_token_limit(ranks.device.type),
         multiple_of=_CPU_16_BIT_LENGTH_STEP if ranks.device.type == "cpu" and dtype != torch.float32 else 1,
     )
-    maker = ExampleMaker(processor, tokenizer, collator, settings.seed, augmentations, settings.max_dropped_frames)
+    noise = (augmentations, settings.max_dropped_frames, settings.frame_dropout)
+    maker = ExampleMaker(processor, tokenizer, collator, settings.seed, *noise)
     for data_set in (*train_sets, *val_sets):
         quick_check(data_set, maker, settings.max_skipped_share)
+    if settings.warms_up:
+        maker = dataclasses.replace(maker, vocabulary=Vocabulary(processor.chat, train_sets))
+    elif settings.alignment_config.steps and settings.model_load_dir:
+        log.info("The warm start is off, as the projector comes from model_load_dir.")
 
     mix, steps = None, 0
     if train_sets:

@@ -24,6 +24,8 @@ class Progress:
     non_finite_streak: int = 0
     best_val_loss: float | None = None
     best_step: int | None = None
+    alignment_step: int = 0
+    alignment_skipped: int = 0
 
     def save(self, folder: Path) -> None:
         (folder / PROGRESS_FILE).write_text(json.dumps(dataclasses.asdict(self), indent=1))

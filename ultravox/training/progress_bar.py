@@ -15,9 +15,9 @@ _SECONDS_BETWEEN_LINES = 30
 class ProgressBar:
     """A bar on a terminal, and an occasional line in a log file."""
 
-    def __init__(self, step: int, steps: int) -> None:
-        self.steps = steps
-        self._bar = tqdm(desc="Training", initial=step, total=steps, unit="step", disable=None, smoothing=0.05)
+    def __init__(self, step: int, steps: int, label: str = "Training") -> None:
+        self.steps, self.label = steps, label
+        self._bar = tqdm(desc=label, initial=step, total=steps, unit="step", disable=None, smoothing=0.05)
         self._recent = collections.deque([(time.monotonic(), 0.0, 0.0)], maxlen=_RECENT_STEPS + 1)
         self._last_line = time.monotonic()
 
@@ -31,7 +31,7 @@ class ProgressBar:
         self._bar.update()
         if self._bar.disable and (now - self._last_line > _SECONDS_BETWEEN_LINES or step == self.steps):
             left = tqdm.format_interval((self.steps - step) * (now - began) / len(recent))
-            log.info("Step %d of %d: %s, %s left.", step, self.steps, summary, left)
+            log.info("%s, step %d of %d: %s, %s left.", self.label, step, self.steps, summary, left)
             self._last_line = now
 
     def close(self) -> None:

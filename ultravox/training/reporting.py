@@ -10,6 +10,7 @@ from typing import Any
 
 from ultravox.model.input_errors import InputError, first_line, require
 from ultravox.runtime.durable_files import explained_write_errors, flush_to_disk, write_atomically
+from ultravox.training.progress import Progress
 from ultravox.training.settings import TrainSettings
 
 METRICS_FILE = "metrics.jsonl"
@@ -36,13 +37,18 @@ def read_history(model: str) -> list[dict[str, float]]:
     return _read_lines(folder / METRICS_FILE)
 
 
-class Reporter:
-    """Used on the first rank alone. A run resumed at `step` drops later lines, which it will write again."""
+def _comes_before(line: dict[str, float], progress: Progress) -> bool:
+    if "alignment_step" in line:
+        return line["alignment_step"] <= progress.alignment_step
+    return progress.step > 0 and line["step"] <= progress.step and not any(name.startswith("eval/") for name in line)
 
-    def __init__(self, settings: TrainSettings, folder: Path, step: int) -> None:
-        self.path = folder / METRICS_FILE
-        kept = [line for line in _read_lines(self.path) if step and line["step"] <= step]
-        kept = [line for line in kept if not any(name.startswith("eval/") for name in line)]
+
+class Reporter:
+    """Used on the first rank alone. A resumed run drops later lines, which it will write again."""
+
+    def __init__(self, settings: TrainSettings, folder: Path, progress: Progress) -> None:
+        self.path, step = folder / METRICS_FILE, progress.step
+        kept = [line for line in _read_lines(self.path) if _comes_before(line, progress)]
         write_atomically(self.path, (json.dumps(line) + "\n" for line in kept))
         self.wandb = self._start_wandb(settings, folder) if "wandb" in settings.report_logs_to else None
         self.tensorboard: Any = None
@@ -63,6 +69,7 @@ class Reporter:
             raise InputError(f"W&B did not start ({first_line(error)}). {advice}") from error
         # W&B's own step cannot go back, and a resumed run's does.
         run.define_metric("*", step_metric="step")
+        run.define_metric("alignment_*", step_metric="alignment_step")
         return run
 
     def write(self, step: int, figures: dict[str, float]) -> None:
@@ -72,7 +79,7 @@ class Reporter:
             self.wandb.log({"step": step, **figures})
         if self.tensorboard:
             for name, value in figures.items():
-                self.tensorboard.add_scalar(name, value, step)
+                self.tensorboard.add_scalar(name, value, figures.get("alignment_step", step))
 
     def log_model(self, name: str, files: list[Path]) -> None:
         artifact = require("wandb", "W&B").Artifact(re.sub(r"[^A-Za-z0-9_.-]", "-", name), type="model")

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 from ultravox.model.input_errors import InputError
+from ultravox.runtime.durable_files import remove
 from ultravox.runtime.hardware import choose_device, tune_allocator
 from ultravox.runtime.ranks import Ranks, join_ranks
-from ultravox.training import run_folder, saving
+from ultravox.training import checkpoints, run_folder, saving
+from ultravox.training.alignment import Aligner
 from ultravox.training.assembly import assemble
 from ultravox.training.cache_filling import CacheFiller
 from ultravox.training.cache_policy import plan_cache
@@ -29,6 +31,7 @@ from ultravox.training.sharding import build_mesh, held_share, release_gathered
 from ultravox.training.step import StepRunner
 from ultravox.training.trainer import UltravoxTrainer, check_schedule
 from ultravox.training.training_root import TrainingRoot
+from ultravox.training.warm_start import WarmStart
 from ultravox.training.xla_backend import XlaStepRunner, join_xla, shard_on_xla
 from ultravox.training.xla_root import XlaRoot
 
@@ -53,21 +56,23 @@ def train(settings: TrainSettings) -> int:
         fallback = run_folder.checkpoint_in_load_dir(settings) if settings.resume_from_load_dir else None
         prepared = prepare(settings, ranks)
 
-        def claim_folder() -> Path | None:
+        def claim_folder() -> tuple[Path | None, Path | None]:
             stack.enter_context(run_folder.exclusive_use(folder))
             run_folder.refuse_used_folder(folder, settings.resume)
             return run_folder.find_start(folder, prepared.identity, fallback)
 
-        checkpoint = ranks.on_first(claim_folder)
+        checkpoint, warm_start = ranks.on_first(claim_folder)
         stack.enter_context(explained_memory_errors(settings, ranks))
         root, runner, loaded = _load(settings, prepared, ranks)
-        session = start_session(settings, prepared, root, runner, folder, checkpoint, stop)
+        session = start_session(settings, prepared, root, runner, folder, checkpoint or warm_start, stop)
         if session.reporter:
             stack.callback(session.reporter.close)
+        if checkpoint or warm_start:
+            log.info("Resuming from %s.", checkpoint or warm_start)
         if checkpoint:
-            log.info("Resuming from %s.", checkpoint)
             saving.restore_weights(session, checkpoint)
         _fill_cache(session, prepared, loaded)
+        _warm_up(session, warm_start)
         if settings.torch_compile:
             compile_layers(root)
         return _carry_out(session, prepared, checkpoint)
@@ -86,10 +91,21 @@ def _load(
     sharded = settings.backend == "fsdp" and ranks.size > 1
     mesh = build_mesh(ranks, settings.fsdp_shard_size) if sharded else None
     root, loaded = assemble(settings, prepared.setup, ranks.device, mesh)
+    if vocabulary := prepared.maker.vocabulary:
+        # Before a checkpoint is restored, so that embeddings that train give a resumed run the same targets.
+        table = root.model.get_input_embeddings()
+        with torch.no_grad():
+            root.aligner = root.gathered(
+                lambda: Aligner(
+                    lambda ids: table(ids.to(ranks.device)).to(root.model.dtype), len(table.weight), vocabulary
+                )
+            )
+        release_gathered(root)
     if sharded:
         shares = ranks.gather(held_share(root))
         log.info("The ranks hold from %.2f%% to %.2f%% of the weights each.", 100 * min(shares), 100 * max(shares))
-    return root, StepRunner(ranks, collator, sharded, eot_weight), loaded
+    ctc_weight = settings.alignment_config.weight if settings.warms_up else 0.0
+    return root, StepRunner(ranks, collator, sharded, eot_weight, ctc_weight), loaded
 
 
 def _fill_cache(session: Session, prepared: Preparation, loaded: dict[str, Any]) -> None:
@@ -97,15 +113,24 @@ def _fill_cache(session: Session, prepared: Preparation, loaded: dict[str, Any])
     if mix is None or session.progress.step >= session.steps:
         return
     # One rank decides for all, as their disks may differ.
-    if plan := session.ranks.on_first(
-        lambda: plan_cache(session.settings, root, maker, mix, session.steps, loaded, prepared.setup.teacher)
-    ):
+    if plan := session.ranks.on_first(lambda: plan_cache(session, loaded, prepared.setup.teacher)):
         sets = [mix.sets[index] for index in plan.set_indices]
         CacheFiller(
             plan, sets, root.eval(), maker, session.ranks, session.workers, lambda: session.stop.received
         ).fill()
         release_gathered(root)
         session.maker = dataclasses.replace(maker, cache=plan.cache)
+
+
+def _warm_up(session: Session, saved: Path | None) -> None:
+    maker, root = session.maker, session.root
+    if maker.vocabulary is None or session.mix is None:
+        return
+    if session.progress.step == 0 and not any(session.ranks.gather(session.stop.received)):
+        WarmStart(session, saved).run(session.mix)
+    cache = maker.cache and root.encoder_trains and dataclasses.replace(maker.cache, encoder_identity=None)
+    vocabulary = maker.vocabulary if session.runner.ctc_weight else None
+    session.maker = dataclasses.replace(maker, cache=cache or maker.cache, vocabulary=vocabulary)
 
 
 def _carry_out(session: Session, prepared: Preparation, checkpoint: Path | None) -> int:
@@ -122,6 +147,8 @@ def _carry_out(session: Session, prepared: Preparation, checkpoint: Path | None)
         log.info("Stopped by SIGTERM at step %d, with no work lost. Continue with --resume.", progress.step)
         return STOPPED_STATUS
     trainer.save_model()
+    for saved in session.folder.glob(f"{checkpoints.WARM_START}-*") if ranks.is_first else []:
+        remove(saved)
     if session.skips.rows:
         log.warning("%d row(s) could not be used. They are listed in %s.", len(session.skips.rows), session.skips.path)
     if progress.cut_replies:

@@ -37,6 +37,8 @@ RESULT_KEYS = (
         "max_grad_norm",
         "pad_audio_to_30s",
         "quantization_config",
+        "alignment_config",
+        "frame_dropout",
     ),
 )
 
@@ -100,20 +102,23 @@ def checkpoint_in_load_dir(settings: TrainSettings) -> Path:
     return checkpoint
 
 
-def find_start(folder: Path, identity: dict[str, Any], fallback: Path | None) -> Path | None:
-    """The checkpoint to continue from, if any. Nothing on disk changes unless the run may go on."""
+def find_start(folder: Path, identity: dict[str, Any], fallback: Path | None) -> tuple[Path | None, Path | None]:
+    """The checkpoint to continue from, or else the saved warm start. Nothing changes unless the run may go on."""
     checkpoint, damaged = checkpoints.newest_whole(folder)
-    checkpoint = checkpoint or fallback
-    if checkpoint:
-        refuse_changes(Progress.load(checkpoint).identity, identity)
+    checkpoint, warm_start = checkpoint or fallback, None
+    if checkpoint is None:
+        warm_start, also_damaged = checkpoints.newest_whole(folder, checkpoints.WARM_START)
+        damaged += also_damaged
+    if saved := checkpoint or warm_start:
+        refuse_changes(Progress.load(saved).identity, identity)
     elif ((folder / WEIGHTS_FILE).exists() or damaged) and (folder / _IDENTITY_FILE).exists():
         refuse_changes(json.loads((folder / _IDENTITY_FILE).read_bytes()), identity)
     for path in damaged:
         checkpoints.set_aside(path)
-    for pattern in (f"checkpoint-*{PARTIAL_SUFFIX}", f"model{PARTIAL_SUFFIX}"):
-        for path in folder.glob(pattern):
+    for pattern in ("checkpoint-*", f"{checkpoints.WARM_START}-*", "model"):
+        for path in folder.glob(pattern + PARTIAL_SUFFIX):
             remove(path)
-    return checkpoint
+    return checkpoint, warm_start
 
 
 def mark_started(folder: Path, identity: dict[str, Any], settings: TrainSettings) -> None:

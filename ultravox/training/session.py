@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ultravox.data.data_set import SkippedRow
 from ultravox.data.mix import Mix
 from ultravox.data.prefetch import prefetch
 from ultravox.data.skip_log import SkipLog
@@ -61,6 +62,7 @@ class Session:
     bar: ProgressBar | None = None
     grad_norm: float | None = None
     model_files: set[str] = field(default_factory=set)
+    _ctc_loss: float = 0.0
     _peak_memory_mb: float = 0.0
     _began: float = field(default_factory=time.perf_counter)
 
@@ -87,18 +89,22 @@ class Session:
             progress.planned_rows += share.rows + len(share.skipped)
             progress.audio_seconds += share.audio_seconds
             progress.cut_replies += share.cut_replies
-        if self.mix and (skipped := [row for share in shares for row in share.skipped]):
+        self.skip([row for share in shares for row in share.skipped], progress.planned_rows)
+
+    def skip(self, skipped: list[SkippedRow], rows_met: int) -> None:
+        if self.mix and skipped:
             self.skips.add(skipped)
             names = {data_set.entry.name for data_set in self.mix.sets}
-            self.skips.check(names, progress.planned_rows, sum(data_set.size for data_set in self.mix.sets))
+            self.skips.check(names, rows_met, sum(data_set.size for data_set in self.mix.sets))
 
     def step(self, wrapped_root: Any, batch: RankBatch) -> None:
         """Leaves the gradient that the optimizer is to apply, or none if the step must not be applied."""
         shares = self.ranks.gather(Share.of(batch))
         self._count(shares)
-        own_loss = self.runner.run(wrapped_root, batch, shares, self.progress.loss_scale).item()
-        reports = self.ranks.gather((own_loss, peak_memory_mb(self.ranks.device), self.stop.received))
-        losses, peaks, stops = zip(*reports, strict=True)
+        own_losses = self.runner.run(wrapped_root, batch, shares, self.progress.loss_scale)
+        reports = self.ranks.gather((*own_losses, peak_memory_mb(self.ranks.device), self.stop.received))
+        losses, ctc_losses, peaks, stops = zip(*reports, strict=True)
+        self._ctc_loss = sum(ctc_losses)
         self._peak_memory_mb, self.stop.agreed = max(peaks), any(stops)
         weights = [weight for weight in self.root.parameters() if weight.requires_grad]
         self.grad_norm = finish_gradients(weights, sum(losses), self.settings.max_grad_norm, self.progress)
@@ -115,10 +121,17 @@ class Session:
         if self.reporter:
             self.reporter.write(self.progress.step, figures)
 
+    def save_progress(self, folder: Path) -> None:
+        if self.reporter:
+            self.reporter.flush()
+        self.progress.seconds = self.seconds()
+        self.progress.save(folder)
+
     def report_training(self, learning_rate: float) -> None:
         progress, losses = self.progress, self.progress.unlogged_losses
         if losses and self.grad_norm is not None:
             figures = {"loss": sum(losses) / len(losses), "grad_norm": self.grad_norm, "learning_rate": learning_rate}
+            figures |= {"ctc_loss": self._ctc_loss / self.runner.ctc_weight} if self.runner.ctc_weight else {}
             figures |= {"samples": progress.samples, "audio_seconds": progress.audio_seconds}
             self.report(figures | {"seconds": self.seconds(), "peak_memory_mb": self._peak_memory_mb})
             losses.clear()
@@ -159,11 +172,13 @@ def start_session(
     validator = reporter = None
     if prepared.val_sets and settings.val_steps:
         collator = dataclasses.replace(maker.collator, passes=1)
-        plain = dataclasses.replace(maker, collator=collator, augmentations=[], max_dropped_frames=0)
+        plain = dataclasses.replace(
+            maker, collator=collator, augmentations=[], max_dropped_frames=0, frame_dropout=0.0, vocabulary=None
+        )
         batch_size = settings.val_batch_size or settings.batch_size
         validator = Validator(prepared.val_sets, plain, runner, batch_size, prepared.workers)
     if ranks.is_first:
         mark_started(folder, prepared.identity, settings)
-        reporter = Reporter(settings, folder, progress.step)
+        reporter = Reporter(settings, folder, progress)
     plan = (prepared.mix, prepared.steps, prepared.workers)
     return Session(settings, folder, root, runner, maker, *plan, validator, progress, skips, reporter, stop)

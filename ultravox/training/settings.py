@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 from ultravox.cli.layered_settings import structured
 from ultravox.cli.value_checks import at_least, one_of
@@ -17,7 +17,7 @@ from ultravox.data.settings import (
 )
 from ultravox.evaluation.settings import reference_lines
 from ultravox.model.input_errors import InputError
-from ultravox.training.feature_settings import QuantizationSettings
+from ultravox.training.feature_settings import AlignmentSettings, QuantizationSettings
 
 DATA_TYPES = ("auto", "bfloat16", "float16", "float32")
 
@@ -60,8 +60,6 @@ class LossSettings:
 class TrainSettings:
     """Training keys. Each is a flag, and a key of a --config_path file."""
 
-    NOT_YET_SUPPORTED: ClassVar = {"alignment_config": [None, {"steps": 0}]}
-
     model_type: str = "ultravox"
     """The architecture; only ultravox."""
     text_model: str | None = None
@@ -96,6 +94,7 @@ class TrainSettings:
     max_response_tokens: int | None = None
     """Cut the last reply to this many tokens. A cut reply has no end of turn."""
 
+    alignment_config: AlignmentSettings = field(default_factory=AlignmentSettings)
     quantization_config: QuantizationSettings = field(default_factory=QuantizationSettings)
 
     # Sequence, because simple-parsing refuses a list of dataclasses.
@@ -116,6 +115,8 @@ class TrainSettings:
     """Changes to the audio of eval_sets."""
     max_dropped_frames: int = 0
     """Drop from 0 to this many encoder frames at each training clip's start, so that frames stack differently."""
+    frame_dropout: float = 0.0
+    """Zero this share of the encoder's output values in training, and half this share of whole frames."""
     max_skipped_share: float = 0.1
     """Stop when more than this share of the rows cannot be used."""
     num_workers: int | None = None
@@ -213,6 +214,10 @@ class TrainSettings:
         return self.max_batch_tokens or (1280 if device_type == "cpu" else None)
 
     @property
+    def warms_up(self) -> bool:
+        return bool(self.alignment_config.steps and self.do_train and not self.model_load_dir)
+
+    @property
     def distils(self) -> bool:
         return any(self.loss_of(choice) == DISTILLATION for choice in (*self.train_sets, *self.val_sets))
 
@@ -229,6 +234,7 @@ class TrainSettings:
             raise InputError("resume_from_load_dir needs model_load_dir.")
         if self.do_train and not self.train_sets:
             raise InputError("train_sets is empty. Give a manifest, as in --train_sets data/train.jsonl.")
+        self.alignment_config.check()
         self.quantization_config.check()
         self._check_distillation()
 
@@ -267,7 +273,9 @@ class TrainSettings:
         at_least(1, self, "num_processes", "fsdp_shard_size")
         at_least(0, self, "lr", "lr_warmup_steps", "weight_decay", "max_grad_norm", "seed", "eval_temperature")
         at_least(0, self, "val_steps", "save_steps", "logging_steps", "save_total_limit", "num_workers")
-        at_least(0, self, "max_dropped_frames", "max_skipped_share", "cache_max_gb")
+        at_least(0, self, "max_dropped_frames", "frame_dropout", "max_skipped_share", "cache_max_gb")
+        if max(self.frame_dropout, self.alignment_config.frame_dropout) >= 1:
+            raise InputError("frame_dropout must be below 1.")
         at_least(-1, self, "max_steps")
         at_least(2, self, "projector_hidden_size")
         at_least(0, self.loss_config, "eot_loss_weight", prefix="loss_config.")

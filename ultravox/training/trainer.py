@@ -168,9 +168,7 @@ class UltravoxTrainer(transformers.Trainer):
             self.save_model(str(partial))
             saving.write_optimizer(session, self._inner_optimizer(), partial)
             if session.reporter:
-                session.reporter.flush()
-                progress.seconds = session.seconds()
-                progress.save(partial)
+                session.save_progress(partial)
                 write_settings(partial, session.settings)
                 self.state.save_to_json(str(partial / TRAINER_STATE_NAME))
                 checkpoints.seal(partial)

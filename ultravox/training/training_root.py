@@ -24,14 +24,15 @@ Result = TypeVar("Result")
 class PassPlan:
     """What the ranks agreed for one pass.
 
-    A token's loss counts `token_weight`, and a distilled end of turn `end_weight` more. Under FSDP a rank runs the
-    encoder or the teacher whenever any rank does, on a dummy if need be.
+    A token's loss counts `token_weight`, and a distilled end of turn `end_weight` more. A CTC label counts
+    `label_weight`. Under FSDP a rank runs the encoder or the teacher whenever any rank does, on a dummy if need be.
     """
 
     token_weight: float
     end_weight: float = 0.0
     run_encoder: bool = False
     run_teacher: bool = False
+    label_weight: float = 0.0
 
 
 def _trains(module: nn.Module) -> bool:
@@ -50,6 +51,7 @@ class TrainingRoot(nn.Module):
         super().__init__()
         self.model, self.teacher, self.temperature = model, teacher, temperature
         self.teacher_projector: Any = None
+        self.aligner: Any = None
         can_pack = packed and all_packed(model.language_model.config, teacher and teacher.config)
         self.family = packed_family(model.language_model.config) if can_pack else None
         self.packs_audio = packed and model.config.audio_config.model_type == WHISPER
@@ -107,9 +109,13 @@ class TrainingRoot(nn.Module):
     def frames(self, chunks: list[AudioChunk], run_encoder: bool) -> tuple[list[torch.Tensor], torch.Tensor | int]:
         """Each chunk's frames, and a zero that keeps a trained encoder in the graph even if it ran on a dummy."""
         features = [chunk.features for chunk in chunks if chunk.features is not None]
-        encoded = self.encode(features) if features or run_encoder or self.encoder_trains else []
+        encoded = (
+            self.encode(features)
+            if features or run_encoder or (self.encoder_trains and torch.is_grad_enabled())
+            else []
+        )
         live = iter(encoded)
-        frames = [(next(live) if c.frames is None else self._place(c.frames))[c.dropped :] for c in chunks]
+        frames = [chunk.perturb(next(live) if chunk.frames is None else self._place(chunk.frames)) for chunk in chunks]
         return frames, encoded[0][0, 0] * 0 if encoded else 0
 
     def hear(
@@ -181,7 +187,7 @@ class TrainingRoot(nn.Module):
         return torch.stack([torch.full_like(ends, plan.token_weight), ends], 1)
 
     def forward(self, batch: MicroBatch, plan: PassPlan) -> torch.Tensor:
-        """The loss in two parts, to be added: over all tokens, and over distilled ends of turn."""
+        """The loss in parts, to be added: over all tokens, over distilled ends of turn, and CTC if there is any."""
         llm, frames = self.model.language_model, self.frames(batch.chunks, plan.run_encoder)
         taught = [self._place(states) for states in batch.cached_teacher]
         if batch.teacher is not None and self.teacher_projector is not None:
@@ -192,7 +198,8 @@ class TrainingRoot(nn.Module):
             taught.append(self.teach(batch.teacher))
         elif plan.run_teacher:
             self.teach(None)
-        states = self.read(llm, batch.student, self.hear(*frames))
+        heard = self.hear(*frames)
+        states = self.read(llm, batch.student, heard)
         head = ChunkedHead(self.head(llm), self._head_trains, int(self.model.config.vocab_size or 1))
         weights, split, losses = self._place(self._token_weights(batch, plan)), batch.cross_entropy_tokens, []
         if split:
@@ -200,7 +207,8 @@ class TrainingRoot(nn.Module):
         if taught:
             divergence = distillation(torch.cat(taught), self._teacher_head, self.temperature)
             losses.append(head.loss(states[split:], weights[split:], divergence))
-        return torch.stack(losses).sum(0)
+        ctc = [plan.label_weight * self.aligner.loss(heard[0], batch.clip_targets)[None]] if batch.clip_targets else []
+        return torch.cat([torch.stack(losses).sum(0), *ctc])
 
     def gathered(self, work: Callable[[], Result]) -> Result:
         """For any use of the model outside `forward`: FSDP gathers the root's weights around this method."""

@@ -35,7 +35,7 @@ class Validator:
             for batch in batches:
                 shares = ranks.gather(Share.of(batch))
                 skips.add(row for share in shares for row in share.skipped)
-                sums += self.runner.run_weighted(root, batch, shares, (1.0, 1.0)).cpu()
+                sums += self.runner.run_weighted(root, batch, shares, (1.0, 1.0, 0.0)).cpu()[:2]
                 tokens += sum(share.tokens for share in shares)
                 replies += sum(share.replies for share in shares)
         if tokens == 0:

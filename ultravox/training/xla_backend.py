@@ -42,6 +42,8 @@ def check_for_xla(settings: TrainSettings, config: UltravoxConfig) -> None:
         "gradient_checkpointing": settings.gradient_checkpointing,
         "teacher_model": settings.loss_config.teacher_model,
         "teacher_hears_audio": settings.loss_config.teacher_hears_audio,
+        "alignment_config": settings.warms_up,
+        "frame_dropout": settings.frame_dropout,
         "torch_compile": settings.torch_compile,
         "max_batch_tokens": settings.max_batch_tokens,
         "fsdp_shard_size": settings.fsdp_shard_size,

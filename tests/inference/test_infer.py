@@ -1,0 +1,115 @@
+import io
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import types
+
+import pytest
+import transformers
+import wandb
+
+from tests import runs, tiny_models
+from tests.browser import browser_page
+from tests.recordings import noise, read_rows
+from ultravox import infer
+from ultravox.inference.chat_session import ChatSession, load_model
+from ultravox.model.input_errors import InputError
+
+
+@pytest.fixture
+def ask(overfitted, capsys):
+    def answer(*flags, model=overfitted[0]):
+        infer.main(["--model", str(model), "--data_type", "float32", *map(str, flags)])
+        return capsys.readouterr().out
+
+    return answer
+
+
+def clip_and_text(overfitted, index=3):
+    return overfitted[1].replace("rows.jsonl", f"{index}.wav"), read_rows(overfitted[1])[index]["text"]
+
+
+def test_infer_prints_the_reply_and_refuses_a_prompt_without_its_clip(overfitted, ask):
+    clip, text = clip_and_text(overfitted)
+    assert ask("--audio", clip) == text + "\n"
+    with pytest.raises(InputError, match=r"0 <\|audio\|> placeholder\(s\) for 1 audio clip"):
+        ask("--audio", clip, "--prompt", "What is this?")
+
+
+def test_sampling_options_apply(ask):
+    hot = ["--prompt", "go", "--max_new_tokens", 12, "--temperature", 5]
+    assert ask(*hot, "--seed", 1) == ask(*hot, "--seed", 1) != ask(*hot, "--seed", 2)
+    assert ask(*hot, "--top_k", 1) == ask(*hot, "--top_p", 0.001) == ask(*hot[:-2])
+
+
+def test_chat_takes_a_turn_for_each_line(overfitted, ask, monkeypatch):
+    (first, first_text), (second, second_text) = clip_and_text(overfitted), clip_and_text(overfitted, 1)
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"/audio {first}\n\n/reset\n/audio '{second}'\n"))
+    assert ask("--chat").splitlines() == [first_text, second_text]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_a_chat_gives_the_replies_of_the_whole_conversation_read_afresh(family, rows, tmp_path):
+    run = runs.train(tmp_path, rows, text_model=tiny_models.llm(family), do_train=False)
+    session, clips = ChatSession(*load_model(str(run), "cpu", "float32"), "go"), []
+    pipe = transformers.pipeline(model=str(run), trust_remote_code=True, device="cpu")
+    for prompt, heard in [("one <|audio|>", [noise(4000)]), ("two", []), ("<|audio|> up", [noise(9000, 1)])]:
+        abandoned = session.reply("stop", [], max_new_tokens=50)
+        if len(clips) == 1 and heard:
+            next(abandoned)
+            abandoned.close()
+        clips += heard
+        wanted = pipe({"audio": clips, "turns": session.turns, "prompt": prompt}, max_new_tokens=6)
+        assert "".join(session.reply(prompt, heard, max_new_tokens=6)) == wanted
+
+
+def test_a_later_turn_reads_only_its_own_tokens(overfitted):
+    session, lengths = ChatSession(*load_model(str(overfitted[0]), "cpu", "float32"), "go " * 100), []
+    session.model.language_model.model.norm.register_forward_hook(
+        lambda _, inputs, __: lengths.append(inputs[0].shape[1])
+    )
+    for _ in range(2):
+        "".join(session.reply("<|audio|>", [noise(4000)], max_new_tokens=3))
+    first, second = (length for length in lengths if length > 1)
+    assert second < 30 and first > 100
+
+
+def test_a_wandb_model_is_fetched_through_the_api(overfitted, ask, tmp_path, monkeypatch):
+    def artifact(name):
+        if name != "team/speech/model:v1":
+            raise wandb.errors.CommError("artifact not found")
+        return types.SimpleNamespace(digest="d1", download=lambda root: shutil.copytree(overfitted[0], root))
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(wandb, "Api", lambda: types.SimpleNamespace(artifact=artifact))
+    (clip, text), source = clip_and_text(overfitted), "wandb://team/speech/model:v1"
+    assert ask("--audio", clip, model=source) == text + "\n"
+    run = runs.train(tmp_path / "run", overfitted[1], model_load_dir=source, do_train=False)
+    runs.assert_same_bits(run, overfitted[0])
+    with pytest.raises(InputError, match="artifact not found"):
+        ask("--audio", clip, model="wandb://team/speech/model:v2")
+
+
+def test_the_demo_answers_an_uploaded_clip_in_a_browser(overfitted):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    words = [sys.executable, "-m", "ultravox.demo", "--model", overfitted[0], "--port", str(port)]
+    with (
+        browser_page() as (page, elsewhere),
+        subprocess.Popen([*words, "--data_type", "float32"], stderr=subprocess.PIPE, text=True) as demo,
+    ):
+        try:
+            assert any(f"http://127.0.0.1:{port}" in line for line in demo.stderr)
+            page.goto(f"http://127.0.0.1:{port}")
+            clip, text = clip_and_text(overfitted)
+            with page.expect_response(lambda response: "/gradio_api/file=" in response.url):
+                page.locator("input[type=file]").set_input_files(clip)
+            page.get_by_role("button", name="Send").click()
+            deadline = time.monotonic() + 60
+            while page.get_by_label("Reply").input_value() != text and time.monotonic() < deadline:
+                page.wait_for_timeout(50)
+            assert (page.get_by_label("Reply").input_value(), elsewhere) == (text, [])
+        finally:
+            demo.kill()

@@ -1,0 +1,68 @@
+"""The real huggingface_hub client against a mock Hub."""
+
+import huggingface_hub.constants
+import pytest
+
+from tests.mock_hub import TOKEN, MockHub
+from tests.mock_servers import serving
+from tests.model.test_saving import answer_without_this_package
+from tests.recordings import read_rows
+from ultravox import export
+from ultravox.model.input_errors import InputError
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    mock = MockHub()
+    with serving(mock) as mock.url:
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", mock.url)
+        template = mock.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        yield mock
+
+
+def push(model, *flags):
+    export.main(["--model", str(model), "--push_to_hub", "me/speech-v0.1", *map(str, flags)])
+
+
+def test_a_pushed_model_is_private_and_loads_by_its_id_without_this_package(overfitted, hub, tmp_path):
+    folder, manifest = overfitted
+    push(folder)
+    assert hub.private == {"me/speech-v0.1": True}
+    assert b'model="me/speech-v0.1"' in hub.files["me/speech-v0.1"]["README.md"]
+    clip, variables = manifest.replace("rows.jsonl", "3.wav"), {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path)}
+    assert answer_without_this_package("me/speech-v0.1", clip, tmp_path, **variables) == read_rows(manifest)[3]["text"]
+
+
+def test_a_refused_token_is_reported_before_anything_is_written(overfitted, hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_may_not")
+    with pytest.raises(InputError, match="refused the token"):
+        push(overfitted[0], "--output_dir", tmp_path / "out")
+    assert not hub.files and not any(tmp_path.iterdir())
+
+
+def test_an_interrupted_upload_commits_nothing_and_the_same_command_finishes_it(overfitted, hub, tmp_path):
+    hub.cut_uploads = True
+    with pytest.raises(InputError, match="Run the same command again"):
+        push(overfitted[0], "--output_dir", tmp_path / "out")
+    assert hub.files == {"me/speech-v0.1": {}}
+    hub.cut_uploads, hub.files["me/speech-v0.1"] = False, {"model-00001-of-00002.safetensors": b"old", "NOTES": b"mine"}
+    push(overfitted[0], "--output_dir", tmp_path / "out")
+    written = {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()}
+    assert hub.files["me/speech-v0.1"] == written | {"NOTES": b"mine"}
+
+
+def test_a_corrupted_upload_fails_the_check(overfitted, hub):
+    hub.corrupts = True
+    with pytest.raises(InputError, match=r"model\.safetensors in me/speech-v0\.1 differs"):
+        push(overfitted[0])
+
+
+def test_nothing_goes_to_a_public_repository_unasked(overfitted, hub):
+    push(overfitted[0], "--public", "--format", "gguf")
+    assert hub.private == {"me/speech-v0.1": False}
+    with pytest.raises(InputError, match="is public"):
+        push(overfitted[0])
+    assert sorted(hub.files["me/speech-v0.1"]) == ["README.md", "mmproj.gguf", "model.gguf"]
