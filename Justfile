@@ -12,6 +12,14 @@ test *args:
 test-xla *args:
     scripts/test-xla "$@"
 
+# Run GGUF exports in llama.cpp
+test-gguf *args:
+    scripts/test-gguf "$@"
+
+# Install from a wheel and from a git URL, and train the demo with each
+test-install *args:
+    scripts/test-install "$@"
+
 lint: setup
     .venv/bin/ruff check .
     .venv/bin/ruff format --check .
@@ -20,6 +28,7 @@ lint: setup
 format: setup
     .venv/bin/ruff check --fix-only .
     .venv/bin/ruff format .
+    .venv/bin/python scripts/make_key_reference.py
 
 train *args: setup
     .venv/bin/ultravox train "$@"

@@ -20,7 +20,9 @@ def _listed(value):
 
 def loss_and_gradients(folder, manifest, distil, temperature=2.0, eot_weight=1.0, teacher_model=None):
     """For the model saved in `folder`, with the whole manifest as one batch."""
-    model = UltravoxModel.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").requires_grad_()
+    model = UltravoxModel.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    for weight in model.parameters():
+        weight.requires_grad_(weight.is_floating_point())
     processor = UltravoxProcessor.from_pretrained(folder)
     tokenizer = processor.tokenizer
     source = teacher_model or json.loads((Path(folder) / "config.json").read_text())["text_model_id"]

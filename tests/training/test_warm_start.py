@@ -34,7 +34,12 @@ def test_the_loss_is_ctc_over_the_whole_vocabulary_with_the_penalty():
 
 
 def test_the_projector_learns_to_look_like_the_words_and_the_model_has_no_extra_head(rows, tmp_path):
-    keys = {"alignment_config": {"steps": 150, "lr": 0.01}, "stack_factor": 2, "lr": 0, "max_steps": 1}
+    keys = {
+        "alignment_config": {"steps": 200, "lr": 0.02, "frame_dropout": 0},
+        "stack_factor": 2,
+        "lr": 0,
+        "max_steps": 1,
+    }
     run = runs.train(tmp_path / "run", rows, **keys, cache_max_gb=1, cache_dir=tmp_path / "cache", save_steps=0.5)
     assert runs.weights(run).keys() == runs.weights(runs.train(tmp_path / "cold", rows)).keys()
     assert not list(run.glob("warm-start*")) and runs.logged_steps(run) == [1]

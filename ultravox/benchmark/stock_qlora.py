@@ -1,4 +1,4 @@
-"""Hugging Face's FSDP-QLoRA recipe as a baseline: transformers loads the LLM through bitsandbytes, and peft adapts it."""
+"""Hugging Face's FSDP-QLoRA recipe as a baseline: transformers loads the LLM in bitsandbytes, and peft adapts it."""
 
 import copy
 from typing import Any

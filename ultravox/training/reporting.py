@@ -37,10 +37,16 @@ def read_history(model: str) -> list[dict[str, float]]:
     return _read_lines(folder / METRICS_FILE)
 
 
+def before_and_after(history: list[dict[str, float]], keys: list[str]) -> str:
+    values = {key: [line[key] for line in history if key in line] for key in keys}
+    return "".join(f"\n  {key}: {found[0]:.4f} -> {found[-1]:.4f}" for key, found in values.items() if len(found) > 1)
+
+
 def _comes_before(line: dict[str, float], progress: Progress) -> bool:
     if "alignment_step" in line:
         return line["alignment_step"] <= progress.alignment_step
-    return progress.step > 0 and line["step"] <= progress.step and not any(name.startswith("eval/") for name in line)
+    is_final_score = line["step"] > 0 and any(name.startswith("eval/") for name in line)
+    return progress.step > 0 and line["step"] <= progress.step and not is_final_score
 
 
 class Reporter:

@@ -23,7 +23,7 @@ from ultravox.training.compiling import compile_layers
 from ultravox.training.model_sizes import count
 from ultravox.training.planning import explained_memory_errors
 from ultravox.training.preparation import Preparation, prepare
-from ultravox.training.reporting import METRICS_FILE, check_reporters
+from ultravox.training.reporting import METRICS_FILE, before_and_after, check_reporters, read_history
 from ultravox.training.scoring import score_model
 from ultravox.training.session import Session, StopRequest, start_session
 from ultravox.training.settings import TrainSettings
@@ -140,6 +140,8 @@ def _carry_out(session: Session, prepared: Preparation, checkpoint: Path | None)
         "Training %s on %d %s process(es), in %s.", trained, ranks.size, ranks.device.type, session.settings.data_type
     )
     if progress.step < session.steps and not any(session.ranks.gather(session.stop.received)):
+        if session.settings.eval_on_start and prepared.eval_sets and progress.step == 0:
+            _score(session, prepared, session.folder / "before")
         trainer.run(checkpoint)
     elif session.steps == 0:
         session.validate()
@@ -160,14 +162,20 @@ def _carry_out(session: Session, prepared: Preparation, checkpoint: Path | None)
             session.settings.exp_name or session.folder.name, [session.folder / n for n in names]
         )
     if prepared.eval_sets:
-        _score(session, prepared)
+        # The model is saved and each batch's answers are kept, so SIGTERM may end the process at once.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(STOPPED_STATUS))
+        scores = _score(session, prepared, session.folder)
+        if session.settings.eval_on_start and ranks.is_first:
+            history = read_history(str(session.folder))
+            losses = sorted({key for line in history for key in line if key.startswith("val_loss")})
+            log.info("Before and after training:%s", before_and_after(history, [*scores, *losses]))
     return 0
 
 
-def _score(session: Session, prepared: Preparation) -> None:
-    # The model is saved and each batch's answers are kept, so SIGTERM may end the process at once.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(STOPPED_STATUS))
-    settings, folder, processor = session.settings, session.folder, session.maker.processor
-    results = score_model(settings, session.root, processor, session.ranks, prepared.eval_sets, folder, str(folder))
+def _score(session: Session, prepared: Preparation, folder: Path) -> list[str]:
+    """Returns the names under which each set's main score is logged."""
+    model = (session.root, session.maker.processor, session.ranks)
+    results = score_model(session.settings, *model, prepared.eval_sets, folder, str(session.folder), prepared.identity)
     for name, scores in results.items():
         session.report({f"eval/{name}/{key}": value for key, value in scores.items() if isinstance(value, float)})
+    return [f"eval/{name}/{next(iter(scores))}" for name, scores in results.items()]

@@ -40,8 +40,9 @@ def score_model(
     sets: list[DataSet],
     folder: Path,
     source: str,
+    weights: Any,
 ) -> dict[str, dict[str, Any]]:
-    """`source` is where the root's weights are saved."""
+    """`source` is the model's folder or id, and `weights` changes whenever its weights do."""
     decoding, sharded = Decoding(settings.eval_max_tokens, settings.eval_temperature), hasattr(root, "reshard")
     responder = Responder(
         functools.partial(generate, root.eval(), ranks if sharded else None), processor, decoding, sharded
@@ -53,7 +54,7 @@ def score_model(
         def open_journal() -> None:
             # All that the predictions depend on. The metric, the batch size and the ranks may change.
             identity = [
-                current_revision(source, "model"),
+                weights,
                 processor.config.to_dict(),
                 processor.tokenizer.chat_template,
             ]
@@ -82,4 +83,5 @@ def evaluate(settings: EvaluateSettings) -> None:
     processor, _ = set_up_processor(frozen, setup)
     mesh = build_mesh(ranks, None) if settings.use_fsdp and ranks.size > 1 else None
     root, _ = assemble(frozen, setup, ranks.device, mesh)
-    score_model(settings, root, processor, ranks, sets, folder, str(setup.load_dir))
+    source = str(setup.load_dir)
+    score_model(settings, root, processor, ranks, sets, folder, source, current_revision(source, "model"))

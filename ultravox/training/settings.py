@@ -187,6 +187,8 @@ class TrainSettings:
     """Train. If false, the starting model is validated, saved and scored."""
     do_eval: bool = True
     """Score eval_sets at the end."""
+    eval_on_start: bool = False
+    """Score eval_sets before the first step too, into the folder `before`, and print both at the end."""
     val_steps: float = 0.25
     """Steps between validations. Below 1, a share of the run; 0 is never."""
     save_steps: float = 0.25

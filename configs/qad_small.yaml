@@ -1,0 +1,15 @@
+# Prepare a trained small model for `export --quantize int4`, by distillation from its unquantized self.
+#   ultravox train --config_path configs/qad_small.yaml --model_load_dir runs/mine --train_sets data/train.jsonl
+quantization_config: {mode: qat, bits: 4, group_size: 32}
+# A teacher that read the transcript would pull the model away from what it has learnt to reply.
+loss_config: {loss_function: KL_Divergence, teacher_hears_audio: true, kl_temperature: 1, eot_loss_weight: 0}
+text_model_lora_config:
+  r: 16
+  lora_alpha: 16
+  target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
+
+max_dropped_frames: 7
+batch_size: 16
+max_steps: 60
+lr: 5e-4
+lr_warmup_steps: 5

@@ -1,0 +1,70 @@
+"""Exports in llama.cpp itself. `just test-gguf` runs these."""
+
+import json
+import os
+import subprocess
+
+import jiwer
+import pytest
+import soundfile
+import torch
+
+from tests import runs, tiny_models
+from tests.publishing.test_export import exported
+from tests.recordings import read_rows
+from ultravox import UltravoxModel, UltravoxProcessor, evaluate, train
+from ultravox.model.waveforms import read_audio
+
+pytestmark = pytest.mark.skipif(not os.environ.get("ULTRAVOX_TEST_GGUF"), reason="run by `just test-gguf`")
+PROMPT = "Write down exactly what is said, and nothing else: <__media__>"
+LLAMA_3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA_3_ROPE |= {"original_max_position_embeddings": 16, "rope_theta": 500000.0}
+
+
+def output_of(*words):
+    result = subprocess.run(list(map(str, words)), capture_output=True, stdin=subprocess.DEVNULL)
+    assert result.returncode == 0, result.stderr.decode(errors="replace")
+    return result.stdout.decode(errors="replace")
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "quantize"),
+    [
+        ("llama", {"rope_parameters": LLAMA_3_ROPE}, ""),
+        ("qwen2", {"use_sliding_window": False}, "int8"),
+        ("qwen3", {}, "int4"),
+    ],
+)
+def test_each_family_continues_text_as_it_does_here(family, options, quantize, rows, tmp_path):
+    llm = tiny_models.save_llm(tmp_path / "llm", family, intermediate_size=64, **options)
+    everything = {"unfreeze_layers": [".*"]}
+    run = runs.train(tmp_path / "run", rows, text_model=llm, text_model_lora_config=everything, max_steps=10)
+    here, text = exported(tmp_path / "hf", run, quantize=quantize), "go up two left right stop one down yes no go go up"
+    ids = UltravoxProcessor.from_pretrained(here)(text)["input_ids"]
+    new_ids = UltravoxModel.from_pretrained(here, dtype=torch.float32).generate(ids, max_new_tokens=4)[
+        0, ids.shape[1] :
+    ]
+    model = exported(tmp_path / "gguf", run, format="gguf", quantize=quantize) / "model.gguf"
+    there = output_of("llama-simple", "-m", model, "-n", 4, text).removeprefix(text)
+    assert there.removesuffix("\n") == tiny_models.tokenizer().decode(new_ids, skip_special_tokens=True) != ""
+
+
+def test_llama_cpp_transcribes_an4_within_5_points(shared, tmp_path):
+    """ULTRAVOX_GGUF_MODEL names a model to test. Without it, one is trained on padded clips first."""
+    an4, model = shared / "speech/an4", os.environ.get("ULTRAVOX_GGUF_MODEL", str(tmp_path / "run"))
+    if "ULTRAVOX_GGUF_MODEL" not in os.environ:
+        torch.set_num_threads(os.cpu_count())
+        words = ["--config_path", runs.ROOT / "configs/pad_for_gguf.yaml", "--train_sets", an4 / "train.jsonl"]
+        train.main(list(map(str, [*words, "--model_load_dir", shared / "compat/v0_5-trained", "--output_dir", model])))
+    words = ["--model", model, "--eval_sets", str(an4 / "test.jsonl"), "--eval_dataset_args.max_samples", "20"]
+    evaluate.main([*words, "--eval_max_tokens", "32", "--output_dir", str(tmp_path)])
+    (here,) = json.loads((tmp_path / "results.json").read_text()).values()
+    folder, rows, replies = exported(tmp_path / "gguf", model, format="gguf"), read_rows(an4 / "test.jsonl")[:20], []
+    files = ["-m", folder / "model.gguf", "--mmproj", folder / "mmproj.gguf", "--audio", tmp_path / "clip.wav"]
+    for row in rows:
+        soundfile.write(tmp_path / "clip.wav", read_audio(an4 / row["audio"]), 16000)  # llama.cpp reads no Opus
+        options = ["--jinja", "--temp", 0, "-n", 32, "--flash-attn", "off", "--no-warmup", "-p", PROMPT]
+        replies.append(" ".join(output_of("llama-mtmd-cli", *files, *options).lower().split()))
+    there = jiwer.wer([row["text"] for row in rows], replies)
+    print(f"WER here {here['wer_raw']:.1%}, and in llama.cpp {there:.1%}")
+    assert here["wer_raw"] < 0.3 and abs(there - here["wer_raw"]) <= 0.05
