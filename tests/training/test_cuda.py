@@ -4,7 +4,11 @@ import pytest
 import torch
 
 from tests import runs, tiny_models
+from tests.evaluation.test_evaluate import predicted
+from tests.publishing.test_export import exported
+from tests.recordings import read_rows
 from tests.training.test_exactness import SGD, assert_matches_reference, case_options
+from ultravox import infer
 from ultravox.model.input_errors import InputError
 from ultravox.training.packed_attention import CausalLayout, ChunkLayout
 from ultravox.training.packing import Segment
@@ -59,3 +63,32 @@ def test_running_out_of_memory_gives_advice(rows, tmp_path):
             runs.train(tmp_path, rows, device="cuda", projector_hidden_size=1 << 18)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+FEATURES = {
+    "nf4": {"quantization_config": {"mode": "nf4"}},
+    "qat": {"quantization_config": {"mode": "qat"}},
+    "warm_start": {"alignment_config": {"steps": 4, "weight": 0.3}, "stack_factor": 2, "frame_dropout": 0.1},
+}
+
+
+@pytest.mark.parametrize("data_type", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", FEATURES)
+def test_quantized_and_warm_started_runs_follow_the_cpu(name, data_type, varied_rows, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    shared = runs.LORA | runs.KL | FEATURES[name] | {"text_model": tiny_models.llm("qwen2"), "lr": 1e-3}
+    exact = runs.train(tmp_path / "cpu", varied_rows, **shared)
+    fast = runs.train(tmp_path / "cuda", varied_rows, **shared, data_type=data_type, device="cuda")
+    for key in ("loss", "alignment_loss", "ctc_loss"):
+        assert runs.figures(fast, key) == pytest.approx(
+            runs.figures(exact, key), rel=0.01 if "32" in data_type else 0.1
+        )
+
+
+@pytest.mark.parametrize("data_type", ["float32", "bfloat16"])
+def test_a_packed_model_is_scored_and_answers_on_the_gpu(data_type, overfitted, tmp_path, capsys):
+    folder, manifest = overfitted
+    packed, flags = exported(tmp_path / "int8", folder, quantize="int8"), ["--device", "cuda", "--data_type", data_type]
+    assert all(row["prediction"] == row["reference"] for row in predicted(packed, manifest, tmp_path, *flags))
+    infer.main(["--model", str(packed), "--audio", manifest.replace("rows.jsonl", "3.wav"), *flags])
+    assert capsys.readouterr().out == read_rows(manifest)[3]["text"] + "\n"

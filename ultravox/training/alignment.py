@@ -13,6 +13,7 @@ from ultravox.data.conversations import read_conversation
 from ultravox.data.data_set import DataSet
 from ultravox.model.chat_text import ChatText
 from ultravox.model.input_errors import InputError
+from ultravox.training.cpu_shapes import in_few_shapes
 
 _COSINE_SCALE = 25.0
 _VOCABULARY_ROWS = 20_000
@@ -76,9 +77,8 @@ class Aligner:
         """The sum over the targets' labels. A penalty holds outputs as far from the mean as real tokens are."""
         offsets = heard.float() - self.mean
         distances = offsets.norm(dim=1).clamp(min=1e-6)
-        scores = (
-            (offsets * (_COSINE_SCALE / distances)[:, None]).to(self.directions.dtype) @ self.directions.T
-        ).float()
+        scaled = (offsets * (_COSINE_SCALE / distances)[:, None]).to(self.directions.dtype)
+        scores = (in_few_shapes(scaled) @ self.directions.T)[: len(heard)].float()
         # CTC runs over just the labels present, and the probability of all the others is charged apart.
         present, labels = np.unique(np.concatenate([[0], *(target.labels for target in targets)]), return_inverse=True)
         own = scores.index_select(1, torch.from_numpy(present).to(scores.device))

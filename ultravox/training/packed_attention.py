@@ -10,11 +10,13 @@ import torch.nn.functional as F
 import transformers
 
 from ultravox.model.audio_encoders import latency_mask
+from ultravox.training.cpu_shapes import in_few_shapes, plans_each_shape
 from ultravox.training.packing import Segment
 
 PACKED_ATTENTION = "ultravox_packed"
 # Segments share a padded batch while they are at least this share of its longest.
 _GROUP_LENGTH_SHARE = 0.75
+_GROUP_LENGTH_STEP = 16
 # Past this many keys, a stored score matrix costs more memory than explicit products save time.
 _MAX_EXPLICIT_KEYS = 512
 
@@ -23,11 +25,6 @@ def _has_flash_kernel(query: torch.Tensor) -> bool:
     if not query.is_cuda or query.dtype == torch.float32 or query.shape[-1] > 256 or query.shape[-1] % 8:
         return False
     return torch.cuda.get_device_capability(query.device)[0] >= 8
-
-
-def _is_narrow_on_cpu(query: torch.Tensor) -> bool:
-    """There the fused attention kernel runs at half the speed of explicit products, and its backward at less."""
-    return query.device.type == "cpu" and query.dtype != torch.float32
 
 
 def _boundaries(lengths: list[int], device: torch.device) -> torch.Tensor:
@@ -57,6 +54,7 @@ class CausalLayout:
     def __init__(self, segments: list[Segment], windows: list[int | None], device: torch.device) -> None:
         self.segments, self.windows, self.device = segments, windows, device
         self._masks: dict[Any, list[torch.Tensor]] = {}
+        self._length_step = 1
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device, non_blocking=True)
@@ -75,10 +73,11 @@ class CausalLayout:
         pending = sorted(self.segments, key=lambda segment: -segment.length)
         groups, places, offset = [], np.zeros(sum(segment.length for segment in pending), np.int64), 0
         while pending:
-            longest = pending[0].length
-            members = [segment for segment in pending if segment.length >= _GROUP_LENGTH_SHARE * longest]
+            shortest = _GROUP_LENGTH_SHARE * pending[0].length - (self._length_step - 1)
+            members = [segment for segment in pending if segment.length >= shortest]
             pending = pending[len(members) :]
-            key_count = max(segment.prefix_length + segment.length for segment in members)
+            longest = members[0].length + -members[0].length % self._length_step
+            key_count = longest + max(segment.prefix_length for segment in members)
             # Padding repeats a segment's last query, and its keys lie in that query's future.
             steps = np.minimum(np.arange(longest), [[segment.length - 1] for segment in members])
             keys = np.stack([np.resize(segment.keys(), key_count) for segment in members])
@@ -103,6 +102,7 @@ class CausalLayout:
         if cap is None and _has_flash_kernel(query):
             keys, bounds = self._ragged
             return _flash((query, key.index_select(0, keys), value.index_select(0, keys)), bounds, scale, True, window)
+        self._length_step = _GROUP_LENGTH_STEP if plans_each_shape(query) else 1
         groups, places = self._padded
         sizes = [group.keys.numel() for group in groups]
         # One gather for all groups, as the backward of each one fills a tensor of the whole sequence's size.
@@ -121,7 +121,8 @@ class CausalLayout:
 
 def _masked_attention(tensors: list[torch.Tensor], mask: torch.Tensor, scale: float, cap: float | None) -> torch.Tensor:
     query, key, value = tensors
-    if cap is None and not (_is_narrow_on_cpu(query) and key.shape[2] <= _MAX_EXPLICIT_KEYS):
+    # On a CPU the fused 16-bit kernel's backward is several times slower than explicit products.
+    if cap is None and not (plans_each_shape(query) and key.shape[2] <= _MAX_EXPLICIT_KEYS):
         return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
     return explicit_attention(tensors, mask, scale, cap)
 
@@ -136,6 +137,15 @@ def explicit_attention(
         scores = torch.tanh(scores / cap) * cap
     weights = (scores.view(*query.shape[:3], -1) + mask).softmax(-1, dtype=torch.float32).to(value.dtype)
     return (weights.view(scores.shape) @ value).view(*query.shape[:3], -1)
+
+
+def _attend_in_few_shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """On a CPU, explicit 16-bit products run at twice the speed of the fused kernel."""
+    frames = query.shape[2]
+    query, key, value = (in_few_shapes(tensor, dim=2) for tensor in (query, key, value))
+    scores = query @ key.transpose(2, 3)
+    scores[..., frames:] = -torch.inf
+    return (scores.softmax(-1) @ value)[:, :, :frames]
 
 
 class ChunkLayout:
@@ -155,8 +165,8 @@ class ChunkLayout:
         for chunk in zip(*(tensor.split(self.lengths) for tensor in (query, key, value)), strict=True):
             mask = self.latency_block_size and latency_mask(len(chunk[0]), self.latency_block_size, query.device)
             one_query, one_key, one_value = (tensor.transpose(0, 1)[None] for tensor in chunk)
-            if mask is None and _is_narrow_on_cpu(query) and not query.requires_grad:
-                attended = ((one_query * scale) @ one_key.transpose(2, 3)).softmax(-1) @ one_value
+            if mask is None and plans_each_shape(query) and not query.requires_grad:
+                attended = _attend_in_few_shapes(one_query * scale, one_key, one_value)
             else:
                 attended = F.scaled_dot_product_attention(one_query, one_key, one_value, mask, scale=scale)  # type: ignore[arg-type]
             outputs.append(attended[0].transpose(0, 1))
@@ -179,7 +189,8 @@ def packed_attention(
     """(1, heads, tokens, head width) each -> (1, tokens, heads, head width)."""
     # Under autocast, rotary embeddings leave queries and keys wider than values.
     query, key, value = (tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
-    return packed_layout.attend(module, query, key, value, scaling, softcap)[None], None
+    with torch.autocast(query.device.type, enabled=False):
+        return packed_layout.attend(module, query, key, value, scaling, softcap)[None], None
 
 
 transformers.AttentionInterface.register(PACKED_ATTENTION, packed_attention)

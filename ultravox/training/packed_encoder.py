@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ultravox.training.cpu_shapes import in_few_shapes
 from ultravox.training.packed_attention import ChunkLayout
 
 # Convolution libraries plan, and keep, a kernel for each new length.
@@ -31,8 +32,9 @@ def encode_packed_whisper(
     )
     hidden = F.gelu(encoder.conv1(mels[None])) * real_columns
     hidden = F.gelu(encoder.conv2(hidden))[0].T[frame_columns]
-    hidden = (hidden + encoder.embed_positions(frame_positions).to(hidden.dtype))[None]
-    layout = ChunkLayout(counts.tolist(), latency_block_size, device)
+    hidden = in_few_shapes(hidden + encoder.embed_positions(frame_positions).to(hidden.dtype))[None]
+    filler = hidden.shape[1] - len(positions)
+    layout = ChunkLayout([*counts.tolist(), *[filler] * bool(filler)], latency_block_size, device)
     for layer in encoder.layers:
         hidden = layer(hidden, None, packed_layout=layout)
-    return list(encoder.layer_norm(hidden)[0].split(layout.lengths))
+    return list(encoder.layer_norm(hidden)[0].split(layout.lengths))[: len(chunks)]

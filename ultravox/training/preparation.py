@@ -24,6 +24,7 @@ from ultravox.runtime.hardware import choose_dtype
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.alignment import Vocabulary
 from ultravox.training.batches import Collator
+from ultravox.training.cpu_shapes import LENGTH_STEP
 from ultravox.training.examples import ExampleMaker
 from ultravox.training.llm_families import all_packed
 from ultravox.training.model_setup import ModelSetup, set_up_model, set_up_processor
@@ -35,8 +36,6 @@ log = logging.getLogger(__name__)
 
 _QUICK_CHECK_ROWS = 200
 _MAX_WORKERS = 4
-# oneDNN plans, and keeps, a 16-bit kernel for each new shape, so packed lengths are rounded on CPU.
-_CPU_16_BIT_LENGTH_STEP = 64
 
 
 @dataclass(frozen=True)
@@ -113,7 +112,7 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
         and settings.backend != "xla",
         passes=settings.grad_accum_steps,
         max_tokens=settings.pass_token_limit(ranks.device.type),
-        multiple_of=_CPU_16_BIT_LENGTH_STEP if ranks.device.type == "cpu" and dtype != torch.float32 else 1,
+        multiple_of=LENGTH_STEP if ranks.device.type == "cpu" and dtype != torch.float32 else 1,
     )
     noise = (augmentations, settings.max_dropped_frames, settings.frame_dropout)
     maker = ExampleMaker(processor, tokenizer, collator, settings.seed, *noise)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ultravox.training.cpu_shapes import for_any_shape
 from ultravox.training.packed_attention import CausalLayout, explicit_attention
 from ultravox.training.packing import Segment
 
@@ -54,9 +55,13 @@ class ReplyLayout:
     ) -> torch.Tensor:
         layer = module.layer_idx
         if not self.replying:
-            self._stored[layer] = [tensor[self._sources].transpose(1, 2).contiguous() for tensor in (key, value)]
+            self._stored[layer] = [
+                for_any_shape(tensor)[self._sources].transpose(1, 2).contiguous() for tensor in (key, value)
+            ]
             return self.prompts.attend(module, query, key, value, scale, cap)
         keys, values = (tensor[:, :, : self.width] for tensor in self._stored[layer])
         keys[:, :, -1], values[:, :, -1] = key, value
-        mask = self._mask(self.prompts.windows[layer], query.dtype)
-        return explicit_attention([query[:, :, None], keys, values], mask, scale, cap)[:, :, 0]
+        mask = self._mask(self.prompts.windows[layer], keys.dtype)
+        return explicit_attention([query[:, :, None].to(keys.dtype), keys, values], mask, scale, cap)[:, :, 0].to(
+            value.dtype
+        )

@@ -11,6 +11,7 @@ from torch import nn
 from ultravox.model.audio_encoders import W2V_BERT, WHISPER, encode_chunks
 from ultravox.model.ultravox_model import UltravoxModel
 from ultravox.training.batches import AudioChunk, Collator, MicroBatch
+from ultravox.training.cpu_shapes import in_few_shapes
 from ultravox.training.llm_families import Family, all_packed, packed_family
 from ultravox.training.losses import ChunkedHead, Head, cross_entropy, distillation
 from ultravox.training.packed_attention import PACKED_ATTENTION, CausalLayout
@@ -124,8 +125,9 @@ class TrainingRoot(nn.Module):
         """The frames' tokens, and a zero that keeps every trained audio weight in the graph on every rank."""
         silence = torch.zeros(1, self.model.config.audio_config.hidden_size, dtype=self.model.dtype)
         projector = projector or self.model.multi_modal_projector
+        stacked = projector.stack(frames or [self._place(silence)])
         with self.model.precision_for(projector):
-            heard = projector(projector.stack(frames or [self._place(silence)])).to(self.model.dtype)
+            heard = projector(in_few_shapes(stacked))[: len(stacked)].to(self.model.dtype)
         return heard if frames else heard[:0], heard[0, 0] * 0 + tether
 
     def causal_layout(self, llm: Any, layout: TokenLayout) -> CausalLayout:
@@ -165,7 +167,8 @@ class TrainingRoot(nn.Module):
                 return states
             with self.model.precision_for(llm.get_output_embeddings()):
                 return self._family_of(llm).finish_logits(
-                    llm.get_output_embeddings()(states), self._decoder(llm).config
+                    llm.get_output_embeddings()(in_few_shapes(states, step=16))[: len(states)],
+                    self._decoder(llm).config,
                 )
 
         return logits

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 
 from ultravox.data.mix import Mix
 from ultravox.data.prefetch import prefetch
@@ -22,6 +21,7 @@ from ultravox.model.projector import UltravoxProjector
 from ultravox.runtime.durable_files import PARTIAL_SUFFIX, explained_write_errors
 from ultravox.training import checkpoints
 from ultravox.training.batches import Example, clip_targets
+from ultravox.training.cpu_shapes import in_few_shapes
 from ultravox.training.progress_bar import ProgressBar
 from ultravox.training.session import Session
 from ultravox.training.sharding import assign, release_gathered, whole
@@ -60,8 +60,7 @@ class WarmStart:
             frames, _ = root.gathered(read_frames) if run_encoder else read_frames()
         if not examples:
             return 0.0
-        stacked = self.projector.stack(frames)
-        stacked = F.pad(stacked, (0, 0, 0, -len(stacked) % self.session.maker.collator.multiple_of))
+        stacked = in_few_shapes(self.projector.stack(frames))
         narrow = stacked.dtype == torch.bfloat16  # float16 would need loss scaling
         with torch.autocast(stacked.device.type, torch.bfloat16, enabled=narrow):
             heard = self.projector(stacked if narrow else stacked.float())
