@@ -1,12 +1,22 @@
+# Learn an open vocabulary from a few hours of transcribed speech, on a CPU. It needs no other file.
+#   ultravox train --config_path configs/few_hours.yaml --train_sets data/train.jsonl
 text_model: HuggingFaceTB/SmolLM2-135M-Instruct
 audio_model: openai/whisper-small
 projector_hidden_size: 1024
-alignment_config: {steps: 450, batch_size: 16, lr: 2e-3, weight: 0.3}
+
+# First the projector learns to write the LLM's own embeddings of the words. Then the LLM learns to read them.
+alignment_config: {steps: 700, batch_size: 16, lr: 2e-3, frame_dropout: 0.15, weight: 0.3}
 text_model_lora_config: {r: 16, lora_alpha: 32, target_modules: [q_proj, k_proj, v_proj]}
+
+# With so little speech, the projector would memorise it, and the LLM would never meet a misheard word.
 max_dropped_frames: 7
 frame_dropout: 0.2
+
+# Set this to 0 if replies rightly repeat themselves, as spelled names and phone numbers do.
+loop_guard_tokens: 4
+
 batch_size: 4
-max_steps: 300
+max_steps: 500
 lr: 1e-3
 lr_warmup_steps: 10
 lr_scheduler: cosine_with_min_lr

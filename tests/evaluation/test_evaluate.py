@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import signal
@@ -104,3 +105,18 @@ def test_the_whisper_line_is_whispers_own_transcript(shared, tmp_path):
     predicted(run, manifest, tmp_path, "--eval_references", "whisper")
     results = json.loads((tmp_path / "results.json").read_text())[manifest]
     assert results["references"]["whisper"]["wer"] < 0.3 < results["wer"]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
+def test_the_loop_guard_is_saved_with_the_model_and_applies_everywhere(family, rows, tmp_path):
+    run = runs.train(tmp_path / "run", rows, text_model=tiny_models.llm(family), loop_guard_tokens=2, do_train=False)
+    pipe, clip = (
+        transformers.pipeline(model=str(run), trust_remote_code=True, device="cpu"),
+        rows.replace("rows.jsonl", "0.wav"),
+    )
+    inputs = pipe.preprocess([clip])
+    for flags, options, repeats in ([], {}, False), (["--loop_guard_tokens", 0], {"loop_guard_tokens": 0}, True):
+        ids = pipe.model.generate(**inputs, max_new_tokens=100, **options)[0, inputs["input_ids"].shape[1] :].tolist()
+        assert (len(set(itertools.pairwise(ids))) < len(ids) - 1) == repeats
+        found = predicted(run, rows, tmp_path, "--eval_max_tokens", 100, "--eval_dataset_args.max_samples", 3, *flags)
+        assert found[0]["prediction"] == pipe(clip, max_new_tokens=100, **options)

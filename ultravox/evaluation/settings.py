@@ -35,6 +35,8 @@ class EvaluateSettings:
     """The longest reply."""
     eval_temperature: float = 0.0
     """Sampling temperature. 0 is greedy."""
+    loop_guard_tokens: int | None = None
+    """Never repeat a run of this many tokens in a reply. 0 is off. Unset: the model's own setting."""
     eval_references: list[str] = structured()
     """Lines to compare with: whisper (the encoder's own Whisper transcribing), llm (the LLM reading the transcript)."""
     seed: int = 42
@@ -54,6 +56,6 @@ class EvaluateSettings:
         if not (self.model and self.eval_sets):
             raise InputError("Give --model and --eval_sets.")
         at_least(1, self, "eval_batch_size", "eval_max_tokens", "num_processes")
-        at_least(0, self, "eval_temperature", "seed")
+        at_least(0, self, "eval_temperature", "seed", "loop_guard_tokens")
         self.eval_references = reference_lines(self.eval_references)
         self.eval_dataset_args.check("eval_dataset_args")

@@ -25,6 +25,8 @@ class ReplySettings:
     """Sample only from this many likeliest tokens."""
     repetition_penalty: float | None = None
     """Above 1, makes tokens that have already occurred less likely."""
+    loop_guard_tokens: int | None = None
+    """Never repeat a run of this many tokens in a reply. 0 is off. Unset: the model's own setting."""
     seed: int | None = None
     """Makes sampling repeatable."""
     data_type: str = "auto"
@@ -36,7 +38,7 @@ class ReplySettings:
         if not self.model:
             raise InputError("Give --model.")
         at_least(1, self, "max_new_tokens", "top_k")
-        at_least(0, self, "temperature", "seed")
+        at_least(0, self, "temperature", "seed", "loop_guard_tokens")
         at_least(0.001, self, "top_p", "repetition_penalty")
         if (self.top_p or 0) > 1:
             raise InputError(f"top_p must be at most 1, not {self.top_p:g}.")
@@ -45,7 +47,7 @@ class ReplySettings:
 
     @property
     def generation_options(self) -> dict[str, Any]:
-        names = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty")
+        names = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "loop_guard_tokens")
         return {name: getattr(self, name) for name in names}
 
 

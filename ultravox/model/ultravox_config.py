@@ -52,6 +52,7 @@ class UltravoxConfig(transformers.PreTrainedConfig):
     text_model_quantization: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     stop_token_ids: list[int] | None = None
+    loop_guard_tokens: int = 0
     vocab_size: int | None = None
     format_version: int | None = None
 

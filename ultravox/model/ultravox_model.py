@@ -17,6 +17,7 @@ from .audio_encoders import check_encoder, encode_chunks
 from .backbones import backbones_of
 from .input_errors import InputError
 from .layer_lists import quantized_linears
+from .loop_guard import LoopGuard
 from .lora_adapters import add_lora, has_lora, is_adapter, peft_name, plain_name
 from .model_files import open_weights
 from .packed_layers import QAT
@@ -231,6 +232,8 @@ class UltravoxModel(transformers.PreTrainedModel):
     def generate_from(self, input_ids: torch.Tensor, embeddings: torch.Tensor, **kwargs: Any) -> Any:
         if not kwargs.keys() & {"max_length", "generation_config"}:
             kwargs.setdefault("max_new_tokens", 256)
+        if size := kwargs.pop("loop_guard_tokens", self.config.loop_guard_tokens):
+            kwargs["logits_processor"] = [LoopGuard(size, input_ids.shape[1]), *(kwargs.get("logits_processor") or [])]
         llm = self.language_model
         with self.precision_for(llm), rounding_once(llm):
             if "inputs_embeds" in inspect.signature(llm.prepare_inputs_for_generation).parameters:

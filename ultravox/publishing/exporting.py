@@ -48,6 +48,8 @@ def export(settings: ExportSettings) -> None:
         check_plain_whisper(config, "vLLM")
     if settings.format == "gguf":
         check_gguf(processor, packing)
+    if config.loop_guard_tokens and settings.format != "hf":
+        log.warning("This model's loop_guard_tokens applies only in transformers, so replies may loop elsewhere.")
     same_model = len(settings.model) == 1 and quantizing.rounds_as_trained(config.text_model_quantization, packing)
     if settings.push_to_hub:
         settings.push_to_hub = claim_repository(settings.push_to_hub, settings.public)

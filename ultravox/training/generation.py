@@ -11,6 +11,7 @@ import torch
 
 from ultravox.data.tokenization import AUDIO_ID, LOSS, TokenSequence
 from ultravox.inference.decoding import Decoding, RowSampler
+from ultravox.model.loop_guard import LoopGuard
 from ultravox.model.rounded_layers import rounding_once
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.batches import AudioChunk, Collator
@@ -40,10 +41,12 @@ def _generate_packed(root: TrainingRoot, lockstep: Ranks | None, inputs: Any, de
     attention = ReplyLayout(root.causal_layout(llm, layout), (layout.segments or [])[-len(rows) :])
     states = root.read(llm, layout, root.hear(*root.frames(chunks, run_encoder=False)), attention)
     stops, sampler = set(root.model.generation_config.eos_token_id or []), RowSampler(decoding, states.device)
+    guard, written = LoopGuard(root.model.config.loop_guard_tokens), states.new_zeros(len(rows), 0, dtype=torch.long)
     replies: list[list[int]] = [[] for _ in rows]
     running, ended = list(range(len(rows))), set()
     for length in range(1, decoding.max_new_tokens + 1):
-        ids = sampler(layout.ids, root.head(llm)(states)).argmax(-1)
+        ids = sampler(written, guard(written, root.head(llm)(states))).argmax(-1)
+        written = torch.cat([written, ids[:, None]], dim=1)
         for row, token in zip(running, ids.tolist(), strict=True):
             if token in stops:
                 ended.add(row)
@@ -54,7 +57,7 @@ def _generate_packed(root: TrainingRoot, lockstep: Ranks | None, inputs: Any, de
             break
         places = places or [0]  # a rank that is done must still run the sharded layers
         if len(places) <= (1 - _ENDED_SHARE) * len(running):
-            running, ids = [running[place] for place in places], ids[places]
+            running, ids, written = [running[place] for place in places], ids[places], written[places]
             attention.keep(places)
             sampler.keep(places)
         with root.model.precision_for(llm):

@@ -82,9 +82,10 @@ def set_up_model(settings: TrainSettings, dtype: torch.dtype) -> ModelSetup:
     load_dir = settings.model_load_dir and local_source(settings.model_load_dir)
     config = _loaded_config(settings, load_dir) if load_dir else _new_config(settings)
     config.dtype = dtype
-    if settings.pad_audio_to_30s is not None:
-        config.pad_audio_to_30s = settings.pad_audio_to_30s
-    settings.pad_audio_to_30s = config.pad_audio_to_30s
+    for key in ("pad_audio_to_30s", "loop_guard_tokens"):  # which, unlike the shape, a loaded model may change
+        if getattr(settings, key) is not None:
+            setattr(config, key, getattr(settings, key))
+        setattr(settings, key, getattr(config, key))
     set_up_quantization(settings, config, load_dir)
     teacher, new_adapters = set_up_teacher(settings, config), []
     for role, attribute in _ROLES.items():

@@ -76,7 +76,10 @@ def evaluate(settings: EvaluateSettings) -> None:
     sets = open_sets(settings.eval_sets, settings.data_sets, args, "test", cache_dir=settings.cache_dir)
     read_augmentations(settings.eval_augmentations, "eval_augmentations")
     tune_allocator(settings.use_fsdp)
-    ranks, frozen = join_ranks(choose_device(settings.device)), TrainSettings(model_load_dir=settings.model)
+    ranks, frozen = (
+        join_ranks(choose_device(settings.device)),
+        TrainSettings(model_load_dir=settings.model, loop_guard_tokens=settings.loop_guard_tokens),
+    )
     setup = set_up_model(frozen, choose_dtype(settings.data_type, ranks.device.type))
     check_scoring(sets, settings.eval_references, setup.config)
     folder = make_output_folder(Path(settings.output_dir or "runs/evaluation").expanduser())

@@ -80,6 +80,8 @@ class TrainSettings:
     """Let a Whisper frame attend only to its own block of this many frames and to earlier blocks."""
     pad_audio_to_30s: bool | None = None
     """Pad every clip to 30 s, as llama.cpp does, for a GGUF export. Unset: false, or the loaded model's."""
+    loop_guard_tokens: int | None = None
+    """The saved model's replies never repeat a run of this many tokens. 0 is off. Unset: 0, or the loaded model's."""
     chat_template: str | None = None
     """Jinja text to use in place of the tokenizer's chat template."""
     chat_template_kwargs: dict[str, Any] = structured(dict)
@@ -275,7 +277,9 @@ class TrainSettings:
         at_least(1, self, "num_processes", "fsdp_shard_size")
         at_least(0, self, "lr", "lr_warmup_steps", "weight_decay", "max_grad_norm", "seed", "eval_temperature")
         at_least(0, self, "val_steps", "save_steps", "logging_steps", "save_total_limit", "num_workers")
-        at_least(0, self, "max_dropped_frames", "frame_dropout", "max_skipped_share", "cache_max_gb")
+        at_least(
+            0, self, "max_dropped_frames", "frame_dropout", "loop_guard_tokens", "max_skipped_share", "cache_max_gb"
+        )
         if max(self.frame_dropout, self.alignment_config.frame_dropout) >= 1:
             raise InputError("frame_dropout must be below 1.")
         at_least(-1, self, "max_steps")
