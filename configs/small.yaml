@@ -6,6 +6,9 @@ projector_hidden_size: 1024
 # The projector joins 8 frames into a token. Shifting the frames keeps it from memorising clips.
 max_dropped_frames: 7
 
+# The warm start takes a third as many steps as the run, and each costs far less than a normal one.
+alignment_config: {steps: 0.33, weight: 0.3}
+
 batch_size: 8
 lr: 2e-3
 lr_warmup_steps: 10

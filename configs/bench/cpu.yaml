@@ -4,6 +4,7 @@ defaults:
   train_sets: ultravox/data/demo_corpus/train.jsonl
   train_dataset_args: {max_samples: 48}
   loss_config: {loss_function: KL_Divergence}
+  alignment_config: {steps: 0}
   batch_size: 16
   num_epochs: 2
   # The baseline has no schedule and no clipping; without them the two final losses agree.

@@ -32,7 +32,8 @@ def stock_qlora_root(
     four_bits = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, bnb_4bit_quant_storage=dtype
     )
-    (audio, text), options = backbones_of(config), {"device_map": {"": device}, "use_kernels": False}
+    audio, text = backbones_of(config)
+    options: dict[str, Any] = {"device_map": {"": device}, "use_kernels": False}
     llm = text.load(dtype, quantization_config=four_bits, **options)
     model = UltravoxModel(config, audio.load(dtype, **options), llm)
     model.multi_modal_projector.to(device)

@@ -39,7 +39,7 @@ def _cell(text: str) -> str:
 
 
 def _score_rows(file: Path) -> list[tuple[str, ...]]:
-    rows = []
+    rows: list[tuple[str, ...]] = []
     try:
         for name, own in json.loads(file.read_bytes()).items():
             lines = {"this model": own} | {_LINES[line]: one for line, one in own.get("references", {}).items()}

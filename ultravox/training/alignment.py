@@ -40,16 +40,13 @@ class Vocabulary:
     """The tokens of the training transcripts, after the space, which is the blank."""
 
     def __init__(self, chat: ChatText, sets: list[DataSet]) -> None:
-        self.chat, found = chat, set()
+        self.chat = chat
+        found: set[int] = set()
         for data_set in sets:
             for row in data_set.sample(_STREAM_VOCABULARY_ROWS if data_set.source.is_stream else _VOCABULARY_ROWS):
                 with contextlib.suppress(InputError):  # the step that meets this row reports it
                     transcripts = read_conversation(row.record, row.entry).transcripts or []
                     found.update(token for text in transcripts for token in self._tokens(text))
-        if not found:
-            raise InputError(
-                "The warm start needs transcripts in 'text'. Add them, or set alignment_config.steps to 0."
-            )
         blank = (chat.encode("a ") or [0])[-1]
         self.ids = [blank, *sorted(found - {blank})]
         self._places = {token: place for place, token in enumerate(self.ids) if place}

@@ -23,6 +23,7 @@ from ultravox.model.packed_layers import is_packed
 from ultravox.training.examples import ExampleMaker
 from ultravox.training.frozen_cache import FrozenCache
 from ultravox.training.session import Session
+from ultravox.training.settings import interval
 from ultravox.training.training_root import TrainingRoot
 
 log = logging.getLogger(__name__)
@@ -87,7 +88,8 @@ def plan_cache(session: Session, loaded: dict[str, Any], other_teacher: Backbone
     """None, with the reason in the log, if nothing is worth caching."""
     settings, root, maker, mix = session.settings, session.root, session.maker, session.mix
     assert mix is not None
-    warm_rows = settings.alignment_config.steps * settings.alignment_config.batch_size * settings.warms_up
+    warm = settings.alignment_config
+    warm_rows = interval(warm.steps, session.steps) * warm.batch_size if maker.vocabulary else 0
     steps = session.steps + warm_rows // mix.global_batch
     if settings.cache_max_gb == 0 or settings.backend == "xla":
         log.info("The cache is off: %s.", "XLA needs fixed shapes" if settings.cache_max_gb else "cache_max_gb is 0")

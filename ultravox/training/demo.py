@@ -19,6 +19,7 @@ DEMO_SETTINGS: dict[str, Any] = {
     "val_sets": [str(CORPUS / "validation.jsonl")],
     "eval_sets": [str(CORPUS / "test.jsonl")],
     "max_dropped_frames": 7,
+    "alignment_config": {"steps": 0.5, "weight": 0.3},
     "batch_size": 8,
     "num_epochs": 3,
     "lr": 2e-3,

@@ -49,8 +49,8 @@ class QuantizationSettings:
 class AlignmentSettings:
     """The warm start, which first trains the projector alone, with CTC against the LLM's embeddings."""
 
-    steps: int = 0
-    """Steps of the warm start. 0 turns it off, as model_load_dir does."""
+    steps: float = 0
+    """Steps of the warm start; below 1, a share of the normal steps. 0 turns it off, as model_load_dir does."""
     batch_size: int = 16
     """Rows of each of its steps, over all processes."""
     lr: float = 2e-3
@@ -63,3 +63,5 @@ class AlignmentSettings:
     def check(self) -> None:
         at_least(0, self, "steps", "lr", "frame_dropout", "weight", prefix="alignment_config.")
         at_least(1, self, "batch_size", prefix="alignment_config.")
+        if self.steps > 1 and self.steps % 1:
+            raise InputError("alignment_config.steps must be a whole number of steps, or a share below 1.")

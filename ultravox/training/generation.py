@@ -67,7 +67,7 @@ def _generate_packed(root: TrainingRoot, lockstep: Ranks | None, inputs: Any, de
 
 
 def _generate_padded(root: TrainingRoot, lockstep: Ranks | None, inputs: Any, decoding: Decoding) -> list[list[int]]:
-    options = {"max_new_tokens": decoding.max_new_tokens, "synced_gpus": lockstep is not None}
+    options: dict[str, Any] = {"max_new_tokens": decoding.max_new_tokens, "synced_gpus": lockstep is not None}
     sampler = RowSampler(decoding, root.model.device)
     with root.stock_attention():
         ids = root.model.generate(**inputs.to(root.model.device), **options, logits_processor=[sampler])

@@ -19,6 +19,7 @@ from ultravox.data.opening import open_sets
 from ultravox.data.settings import DatasetArgs, SetChoice
 from ultravox.data.skip_log import too_many_skipped
 from ultravox.evaluation.scoring import check_scoring
+from ultravox.model.chat_text import ChatText
 from ultravox.model.input_errors import InputError
 from ultravox.runtime.hardware import choose_dtype
 from ultravox.runtime.ranks import Ranks
@@ -87,6 +88,19 @@ def _identity(settings: TrainSettings, setup: ModelSetup, mix: Mix | None, steps
     return result_identity(settings, derived)
 
 
+def _warm_start_vocabulary(settings: TrainSettings, chat: ChatText, sets: list[DataSet]) -> Vocabulary | None:
+    if settings.alignment_config.steps and settings.model_load_dir:
+        log.info("The warm start is off, as the projector comes from model_load_dir.")
+    if not settings.warms_up:
+        return None
+    if len((vocabulary := Vocabulary(chat, sets)).ids) > 1:
+        return vocabulary
+    log.warning(
+        "The warm start is off, as no training clip has a transcript in 'text'. `prepare transcribe` adds them."
+    )
+    return None
+
+
 def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
     """Also resolves `settings` in place."""
 
@@ -118,10 +132,7 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
     maker = ExampleMaker(processor, tokenizer, collator, settings.seed, *noise)
     for data_set in (*train_sets, *val_sets):
         quick_check(data_set, maker, settings.max_skipped_share)
-    if settings.warms_up:
-        maker = dataclasses.replace(maker, vocabulary=Vocabulary(processor.chat, train_sets))
-    elif settings.alignment_config.steps and settings.model_load_dir:
-        log.info("The warm start is off, as the projector comes from model_load_dir.")
+    maker = dataclasses.replace(maker, vocabulary=_warm_start_vocabulary(settings, processor.chat, train_sets))
 
     mix, steps = None, 0
     if train_sets:

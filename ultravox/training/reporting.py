@@ -56,7 +56,7 @@ class Reporter:
         self.path, step = folder / METRICS_FILE, progress.step
         kept = [line for line in _read_lines(self.path) if _comes_before(line, progress)]
         write_atomically(self.path, (json.dumps(line) + "\n" for line in kept))
-        self.wandb = self._start_wandb(settings, folder) if "wandb" in settings.report_logs_to else None
+        self.wandb: Any = self._start_wandb(settings, folder) if "wandb" in settings.report_logs_to else None
         self.tensorboard: Any = None
         if "tensorboard" in settings.report_logs_to:
             writer = require("torch.utils.tensorboard", "TensorBoard", "tensorboard").SummaryWriter

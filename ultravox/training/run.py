@@ -104,7 +104,7 @@ def _load(
     if sharded:
         shares = ranks.gather(held_share(root))
         log.info("The ranks hold from %.2f%% to %.2f%% of the weights each.", 100 * min(shares), 100 * max(shares))
-    ctc_weight = settings.alignment_config.weight if settings.warms_up else 0.0
+    ctc_weight = settings.alignment_config.weight if prepared.maker.vocabulary else 0.0
     return root, StepRunner(ranks, collator, sharded, eot_weight, ctc_weight), loaded
 
 

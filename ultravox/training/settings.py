@@ -1,5 +1,6 @@
 """Every key of a training run. The docstrings are the text of `--help`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,11 @@ from ultravox.model.input_errors import InputError
 from ultravox.training.feature_settings import AlignmentSettings, QuantizationSettings
 
 DATA_TYPES = ("auto", "bfloat16", "float16", "float32")
+
+
+def interval(setting: float, steps: int) -> int:
+    """A setting such as save_steps, which may be a share of `steps`, in steps."""
+    return math.ceil(setting * steps) if setting < 1 else int(setting)
 
 
 @dataclass

@@ -6,7 +6,6 @@ Every private Trainer name that the project overrides is in this file. To the Tr
 
 import contextlib
 import logging
-import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,14 +22,9 @@ from ultravox.training.batches import RankBatch
 from ultravox.training.progress_bar import ProgressBar
 from ultravox.training.run_folder import write_settings
 from ultravox.training.session import Session
-from ultravox.training.settings import TrainSettings
+from ultravox.training.settings import TrainSettings, interval
 
 log = logging.getLogger(__name__)
-
-
-def interval(setting: float, steps: int) -> int:
-    """A setting such as save_steps, in steps. 0 is never."""
-    return math.ceil(setting * steps) if setting < 1 else int(setting)
 
 
 def check_schedule(settings: TrainSettings) -> None:

@@ -24,8 +24,8 @@ from ultravox.training.batches import Example, clip_targets
 from ultravox.training.cpu_shapes import in_few_shapes
 from ultravox.training.progress_bar import ProgressBar
 from ultravox.training.session import Session
+from ultravox.training.settings import interval
 from ultravox.training.sharding import assign, release_gathered, whole
-from ultravox.training.trainer import interval
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ _FINAL_LR_SHARE = 0.05
 class WarmStart:
     def __init__(self, session: Session, saved: Path | None) -> None:
         self.session, self.settings, self.ranks = session, session.settings.alignment_config, session.ranks
+        self.steps = interval(self.settings.steps, session.steps)
         release_gathered(session.root)
         self.projector = UltravoxProjector(session.root.model.config).to(self.ranks.device)
         for name, weight in session.root.model.multi_modal_projector.named_parameters():
@@ -49,7 +50,7 @@ class WarmStart:
             self.optimizer.load_state_dict(state["optimizer"])
 
     def _learning_rate(self, step: int) -> float:
-        decay = _FINAL_LR_SHARE + (1 - _FINAL_LR_SHARE) * (1 + math.cos(math.pi * step / self.settings.steps)) / 2
+        decay = _FINAL_LR_SHARE + (1 - _FINAL_LR_SHARE) * (1 + math.cos(math.pi * step / self.steps)) / 2
         return self.settings.lr * min((step + 1) / _WARM_UP_STEPS, decay)
 
     def _backward(self, examples: list[Example], labels: int, run_encoder: bool) -> float:
@@ -111,15 +112,15 @@ class WarmStart:
             checkpoints.prune(session.folder, 2, None, checkpoints.WARM_START)
 
     def _is_due(self, setting: float) -> bool:
-        every, step = interval(setting, self.settings.steps), self.session.progress.alignment_step
-        return bool(every) and (step % every == 0 or step == self.settings.steps)
+        every, step = interval(setting, self.steps), self.session.progress.alignment_step
+        return bool(every) and (step % every == 0 or step == self.steps)
 
     def _train(self, order: Mix, bar: ProgressBar | None) -> None:
         session, progress, ranks = self.session, self.session.progress, self.ranks
         noise = {"max_dropped_frames": self.projector.stack_factor - 1, "frame_dropout": self.settings.frame_dropout}
         maker = dataclasses.replace(session.maker, seed=session.maker.seed + 1, **noise)  # type: ignore[arg-type]
         mix = Mix(order.sets, self.settings.batch_size, order.seed + 1, order.shuffle)
-        rows = (mix.rows(step, ranks.rank, ranks.size) for step in range(progress.alignment_step, self.settings.steps))
+        rows = (mix.rows(step, ranks.rank, ranks.size) for step in range(progress.alignment_step, self.steps))
         with contextlib.closing(prefetch(maker.examples, rows, session.workers)) as batches:
             for examples, skipped in batches:
                 loss, audio_seconds = self._step(examples)
@@ -140,7 +141,7 @@ class WarmStart:
 
     def run(self, order: Mix) -> None:
         """Leaves the result in the model's projector."""
-        progress, steps = self.session.progress, self.settings.steps
+        progress, steps = self.session.progress, self.steps
         bar = ProgressBar(progress.alignment_step, steps, "Warm start") if self.ranks.is_first else None
         with contextlib.closing(bar) if bar else contextlib.nullcontext():
             self._train(order, bar)

@@ -50,7 +50,7 @@ def check_for_xla(settings: TrainSettings, config: UltravoxConfig) -> None:
         "data_type float16": settings.data_type == "float16",
     }
     for key in filter(refused.get, refused):
-        raise InputError(f"backend xla does not support {key}. Remove it; see docs/scaling.md.")
+        raise InputError(f"backend xla does not support {key}. Remove it, or set it to null; see docs/scaling.md.")
 
 
 def shard_on_xla(root: Any, device: torch.device, batch_size: int) -> None:
