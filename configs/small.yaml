@@ -1,4 +1,5 @@
-# A small model that trains on a CPU. Give it data with --train_sets.
+# A small model that trains on a CPU, for a small vocabulary such as commands or digits.
+#   ultravox train --config_path configs/small.yaml --train_sets data/train.jsonl --num_epochs 6
 text_model: HuggingFaceTB/SmolLM2-135M-Instruct
 audio_model: openai/whisper-tiny
 projector_hidden_size: 1024

@@ -5,6 +5,7 @@ change in the weights is then the gradient.
 """
 
 import itertools
+import os
 
 import pytest
 import torch
@@ -18,6 +19,10 @@ from ultravox.training.llm_families import FAMILIES
 LR = 0.5
 SGD = {"optimizer": "sgd", "lr": LR, "lr_scheduler": "constant", "max_grad_norm": 0, "max_steps": 2, "save_steps": 1}
 CASES = list(itertools.product(tiny_models.LLM_OPTIONS, ("ce", "kl"), ("frozen", "lora"), ("cache", "live")))
+if not os.environ.get("ULTRAVOX_TEST_LONG"):
+    # Every combination for Llama, and for the others three in which each choice occurs.
+    SOME = {("ce", "lora", "live"), ("kl", "frozen", "cache"), ("kl", "lora", "live")}
+    CASES = [case for case in CASES if case[0] == "llama" or case[1:] in SOME]
 SPECIAL = {
     "checkpointing": runs.LORA | runs.KL | {"gradient_checkpointing": True},
     "token_limit": runs.LORA | runs.KL | {"max_batch_tokens": 40},
