@@ -11,29 +11,30 @@ from ultravox import bench
 from ultravox.benchmark.matrix import read_scenarios
 
 
+def benchmarked(folder, rows, scenarios, **keys):
+    defaults = {"text_model": tiny_models.llm(), "audio_model": tiny_models.encoder(), "projector_hidden_size": 32}
+    defaults |= {"train_sets": rows, "num_epochs": 2, "lr_scheduler": "constant", "max_grad_norm": 0}
+    defaults |= {"data_type": "float32", "device": "cpu", **keys}
+    (folder / "scenarios.yaml").write_text(yaml.safe_dump({"defaults": defaults, "scenarios": scenarios}))
+    bench.main(["--scenarios", str(folder / "scenarios.yaml"), "--output-dir", str(folder)])
+    return list(csv.DictReader((folder / "results.csv").read_text().splitlines()))
+
+
+def test_nf4_under_fsdp_reaches_the_stock_recipes_loss(rows, tmp_path):
+    llm = tiny_models.save_llm(tmp_path / "llm", hidden_size=64, head_dim=16, intermediate_size=128)
+    keys = {"text_model": llm, "quantization_config": {"mode": "nf4"}, "text_model_lora_config": {"r": 2}}
+    scenarios = [{"matrix": {"path": ["baseline", "fast"]}}]
+    baseline, fast = benchmarked(tmp_path, rows, scenarios, **keys, use_fsdp=True)
+    assert (baseline["error"], fast["error"]) == ("", "")
+    assert float(fast["final_loss"]) == pytest.approx(float(baseline["final_loss"]), abs=1e-3)
+
+
 def test_both_paths_reach_the_same_loss_and_a_failure_is_a_row(rows, tmp_path):
-    real = {
-        "text_model": tiny_models.llm(),
-        "audio_model": tiny_models.encoder(),
-        "projector_hidden_size": 32,
-        **runs.KL,
-    }
-    real |= {
-        "train_sets": rows,
-        "num_epochs": 2,
-        "lr_scheduler": "constant",
-        "max_grad_norm": 0,
-        "data_type": "float32",
-    }
     scenarios = [
         {"name": "=absent", "train_sets": "absent.jsonl"},
         {"name": "tiny", "matrix": {"path": ["baseline", "fast"]}},
     ]
-    (tmp_path / "scenarios.yaml").write_text(
-        yaml.safe_dump({"defaults": real | {"device": "cpu"}, "scenarios": scenarios})
-    )
-    bench.main(["--scenarios", str(tmp_path / "scenarios.yaml"), "--output-dir", str(tmp_path)])
-    failed, baseline, fast = csv.DictReader((tmp_path / "results.csv").read_text().splitlines())
+    failed, baseline, fast = benchmarked(tmp_path, rows, scenarios, **runs.KL)
     assert (failed["scenario"], failed["status"]) == ("'=absent", "failed")
     assert "absent.jsonl does not exist" in failed["error"]
     assert float(fast["final_loss"]) == pytest.approx(float(baseline["final_loss"]), abs=1e-4)

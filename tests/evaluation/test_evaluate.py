@@ -97,6 +97,14 @@ def test_train_scores_eval_sets_at_the_end_and_logs_them(overfitted, tmp_path):
     assert runs.figures(run, f"eval/{manifest}/wer") == [0]
 
 
+def test_a_runs_own_config_does_not_send_scores_into_its_folder(rows, tmp_path, monkeypatch):
+    run = runs.train(tmp_path / "run", rows, do_train=False)
+    monkeypatch.chdir(tmp_path)
+    given = ["--config_path", run / "train_config.yaml", "--model", run, "--eval_sets", rows, "--eval_max_tokens", 1]
+    evaluate.main(list(map(str, given)))
+    assert (tmp_path / "runs/evaluation/results.json").exists() and not (run / "results.json").exists()
+
+
 def test_the_whisper_line_is_whispers_own_transcript(shared, tmp_path):
     row = read_rows(shared / "speech/librispeech-mini/validation.jsonl")[0]
     row["audio"] = str(shared / "speech/librispeech-mini" / row["audio"])

@@ -46,6 +46,11 @@ def test_english_is_normalised_as_whisper_does():
     assert scores["wer"] == 0 < scores["wer_raw"]
 
 
+def test_vowel_signs_count_and_punctuation_in_unspaced_text_does_not():
+    assert scored("wer", [("यह किताब है", "यह कीताब है।")], lang_id="hi")["wer"] == pytest.approx(1 / 3)
+    assert scored("cer", [("今天好", "今天\N{FULLWIDTH COMMA}好。")], lang_id="zh")["cer"] == 0
+
+
 @settings(max_examples=30, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.text("ab ", max_size=8), st.text("ab ", max_size=8)), min_size=1, max_size=5))
 def test_any_rows_get_jiwers_wer(pairs):

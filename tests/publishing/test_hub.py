@@ -54,6 +54,12 @@ def test_an_interrupted_upload_commits_nothing_and_the_same_command_finishes_it(
     assert hub.files["me/speech-v0.1"] == written | {"NOTES": b"mine"}
 
 
+def test_a_pipeline_and_gguf_files_share_a_repository(overfitted, hub):
+    for name in ("hf", "gguf", "hf"):
+        push(overfitted[0], "--format", name)
+    assert {"model.safetensors", "model.gguf"} <= set(hub.files["me/speech-v0.1"])
+
+
 def test_a_corrupted_upload_fails_the_check(overfitted, hub):
     hub.corrupts = True
     with pytest.raises(InputError, match=r"model\.safetensors in me/speech-v0\.1 differs"):

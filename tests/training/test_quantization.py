@@ -119,19 +119,25 @@ def test_other_teachers_and_packed_models_train_alike_on_one_process_and_two(nam
     assert "teacher" not in (folder / name / "config.json").read_text().replace(str(folder), "")
 
 
+def test_rounding_a_packed_model_again_with_its_adapters_is_warned_of(sharded, tmp_path, log):
+    exported(tmp_path / "again", sharded[0] / "packed", quantize="int4")
+    assert "not trained for this rounding" in log.text
+
+
 def test_another_teacher_gives_the_plain_references_loss(sharded, varied_rows):
     run = sharded[0] / "teacher"
     loss, _ = loss_and_gradients(run / "checkpoint-1", varied_rows, True, teacher_model=tiny_models.wide_teacher())
     assert runs.figures(run)[1] == pytest.approx(loss, rel=1e-5)
 
 
-def test_a_teacher_that_hears_differs_from_the_student_only_by_the_rounding(sharded, varied_rows, tmp_path):
+def test_a_teacher_that_hears_differs_from_the_student_only_by_the_rounding(sharded, varied_rows, tmp_path, log):
     keys = sharded[1]["hears"] | {"max_steps": 1}
     first = {
         name: runs.figures(runs.train(tmp_path / name, varied_rows, **keys | {"quantization_config": mode}))[0]
         for name, mode in {"none": {}, "8": {"mode": "qat", "bits": 8}, "4": {"mode": "qat"}}.items()
     }
     assert abs(first["none"]) < 1e-6 < first["8"] < first["4"] / 20
+    assert log.text.count("nothing to learn") == 1
 
 
 def test_a_teacher_with_another_vocabulary_is_refused(rows, tmp_path):

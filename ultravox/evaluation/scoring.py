@@ -16,7 +16,7 @@ from ultravox.evaluation.metrics import measure, read_metric
 from ultravox.evaluation.report import SetReport, render_report, worst_rows
 from ultravox.evaluation.text_metrics import language_of
 from ultravox.inference.responder import Request
-from ultravox.inference.transcriber import Transcriber
+from ultravox.inference.transcriber import Transcriber, whisper_language
 from ultravox.model.audio_encoders import WHISPER
 from ultravox.model.input_errors import InputError
 from ultravox.model.ultravox_config import UltravoxConfig
@@ -26,11 +26,14 @@ log = logging.getLogger(__name__)
 
 RESULTS_FILE = "results.json"
 _SKIPS_WARNED_OF = 20
+_TRANSCRIPT_METRICS = ("wer", "cer")
 
 
 def check_scoring(sets: list[DataSet], references: Sequence[str], config: UltravoxConfig) -> None:
     for data_set in sets:
-        read_metric(data_set.entry.eval_config)
+        metric, args = read_metric(data_set.entry.eval_config)
+        if "whisper" in references and metric in _TRANSCRIPT_METRICS:
+            whisper_language(language_of(args))
     names = [data_set.entry.name for data_set in sets]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise InputError(f"eval_sets names {repeated[0]} twice.")
@@ -50,7 +53,7 @@ class Evaluator:
 
     def _reference_answers(self, data_set: DataSet) -> dict[str, Answers]:
         name, (metric, args), lines = data_set.entry.name, read_metric(data_set.entry.eval_config), {}
-        if "whisper" in self.references and metric not in ("wer", "cer"):
+        if "whisper" in self.references and metric not in _TRANSCRIPT_METRICS:
             log.warning("%s gets no Whisper line: Whisper only transcribes, and the set is scored by %s.", name, metric)
         elif "whisper" in self.references:
             config, device = self.answerer.processor.config, self.answerer.ranks.device

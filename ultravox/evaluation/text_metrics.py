@@ -1,5 +1,6 @@
 """Metrics that compare wording: error rates through jiwer, and BLEU and chrF through sacrebleu."""
 
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -16,17 +17,29 @@ def language_of(args: dict[str, Any]) -> str | None:
     return args["lang_id"].lower().replace("_", "-").split("-")[0] if args.get("lang_id") else None
 
 
+def _without_symbols(text: str) -> str:
+    return "".join(" " if unicodedata.category(one)[0] in "SP" else one for one in unicodedata.normalize("NFKC", text))
+
+
 def _normaliser(language: str | None) -> tuple[Callable[[str], str], str]:
     from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
 
+    class KeepingMarks(BasicTextNormalizer):
+        """Whisper's own turns the vowel signs of Hindi or Thai into spaces, which hides errors and splits words."""
+
+        def __init__(self) -> None:
+            super().__init__()
+            self.clean = _without_symbols
+
     if language == "en":
         return EnglishTextNormalizer({}), "Whisper's English, without its spelling table"
-    return BasicTextNormalizer(), "Whisper's basic"
+    return KeepingMarks(), "Whisper's basic, keeping combining marks"
 
 
 def error_rate(name: str, answers: list[Answer], args: dict[str, Any]) -> Measurement:
     jiwer, (normalise, described) = require("jiwer", "Scoring"), _normaliser(language_of(args))
-    by_character = name == "wer" and language_of(args) in _UNSPACED
+    unspaced = language_of(args) in _UNSPACED
+    by_character = name == "wer" and unspaced
     align = jiwer.process_words if name == "wer" else jiwer.process_characters
 
     def compare(prepare: Callable[[str], str]) -> tuple[np.ndarray, list[tuple[str, str]]]:
@@ -39,7 +52,8 @@ def error_rate(name: str, answers: list[Answer], args: dict[str, Any]) -> Measur
         counts = [[e.substitutions + e.deletions + e.insertions, e.substitutions + e.deletions + e.hits] for e in edits]
         return np.array(counts), pairs
 
-    counts, pairs = compare(normalise)
+    # The normaliser leaves a space for each punctuation mark, which would count as a character.
+    counts, pairs = compare((lambda text: normalise(text).replace(" ", "")) if unspaced else normalise)
     unit = ", with each character a word" if by_character else ""
     details = {f"{name}_raw": ratio(compare(str.lower)[0].sum(axis=0)), "normalizer": described + unit}
     return Measurement(counts, ratio, counts[:, 0].tolist(), details, pairs)

@@ -12,14 +12,18 @@ from ultravox.runtime.hardware import choose_device, choose_dtype
 _WINDOW_SAMPLES = 30 * SAMPLE_RATE
 
 
+def whisper_language(name: str | None) -> str | None:
+    code = name and TO_LANGUAGE_CODE.get(name.lower(), name.lower())
+    if code and code not in LANGUAGES:
+        raise InputError(f"Whisper does not know the language '{name}'. Give a code such as en or de.")
+    return code
+
+
 class Transcriber:
     def __init__(self, source: str, language: str | None, device: str = "auto", data_type: str = "auto") -> None:
         if (kind := read_backbone_config(source, "Whisper model").model_type) != "whisper":
             raise InputError(f"'{source}' is a {kind} model. Transcribing needs a Whisper model.")
-        language = language and TO_LANGUAGE_CODE.get(language.lower(), language.lower())
-        if language and language not in LANGUAGES:
-            raise InputError(f"Whisper does not know the language '{language}'. Give a code such as en or de.")
-        place = choose_device(device)
+        language, place = whisper_language(language), choose_device(device)
         self.processor = transformers.WhisperProcessor.from_pretrained(source)
         self.model = transformers.WhisperForConditionalGeneration.from_pretrained(
             source, dtype=choose_dtype(data_type, place), device_map=place

@@ -39,6 +39,8 @@ def export(settings: ExportSettings) -> None:
     folder = Path(settings.output_dir).expanduser().resolve() if settings.output_dir else None
     if folder and (folder.is_file() or (folder.exists() and any(folder.iterdir()))):
         raise InputError(f"{folder} is not empty, and is never overwritten. Choose another output_dir.")
+    if folder and folder.is_mount():
+        raise InputError(f"{folder} is a mount point, which an export cannot replace. Name a new folder inside it.")
     check_averaging(settings.model, [UltravoxConfig.read(source) for source in settings.model])
     processor = UltravoxProcessor.from_pretrained(settings.model[0])
     config, packing = processor.config, quantizing.wanted_packing(settings, processor.config)
@@ -50,7 +52,7 @@ def export(settings: ExportSettings) -> None:
         check_gguf(processor, packing)
     if config.loop_guard_tokens and settings.format != "hf":
         log.warning("This model's loop_guard_tokens applies only in transformers, so replies may loop elsewhere.")
-    same_model = len(settings.model) == 1 and quantizing.rounds_as_trained(config.text_model_quantization, packing)
+    same_model = quantizing.keeps_the_model(settings, config)
     if settings.push_to_hub:
         settings.push_to_hub = claim_repository(settings.push_to_hub, settings.public)
     card = render_card(settings, config, packing, same_model and settings.format != "gguf")

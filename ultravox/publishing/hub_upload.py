@@ -22,7 +22,7 @@ from ultravox.model.waveforms import SAMPLE_RATE
 log = logging.getLogger(__name__)
 
 # An earlier export's weights, which a loader might take in place of the new ones.
-_REPLACED_FILES = ["model*.safetensors", "model.safetensors.index.json", "model.gguf", "mmproj.gguf"]
+_REPLACED_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 
 @contextlib.contextmanager
@@ -80,12 +80,12 @@ def _check_upload(folder: Path, copy: Path, repo: str, loads: bool) -> None:
 
 def upload(folder: Path, repo: str, loads: bool) -> None:
     """With `loads`, the folder is a pipeline, and the copy's output is compared too."""
-    api = huggingface_hub.HfApi()
+    api, replaced = huggingface_hub.HfApi(), _REPLACED_FILES if loads else None
     # Beside the export, where there was room for it, and never from a cache that might hold our own copy.
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".upload-check-") as scratch:
         with _explained_failures(repo):
             commit = api.upload_folder(
-                repo_id=repo, folder_path=folder, commit_message="Upload the model", delete_patterns=_REPLACED_FILES
+                repo_id=repo, folder_path=folder, commit_message="Upload the model", delete_patterns=replaced
             )
             copy = api.snapshot_download(
                 repo, revision=commit.oid, local_dir=Path(scratch, "copy"), force_download=True

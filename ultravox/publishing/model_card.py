@@ -19,6 +19,7 @@ from ultravox.publishing.settings import ExportSettings
 from ultravox.training.run_folder import RESULT_KEYS, SETTINGS_FILE
 
 _RUN_LENGTH_KEYS = ("batch_size", "grad_accum_steps", "num_processes", "max_steps", "num_epochs")
+_HUB_ID = re.compile(r"\w[\w.-]*/(?!.*\.[a-z]+$)[\w.-]+", re.IGNORECASE)  # unlike data/train.jsonl
 _LINES = {"whisper": "its Whisper alone", "llm": "its LLM on the transcript"}
 
 
@@ -28,7 +29,7 @@ def _without_folders(value: Any) -> Any:
         return {key: _without_folders(item) for key, item in value.items() if item not in (None, [], {})}
     if isinstance(value, list):
         return [_without_folders(item) for item in value]
-    if not isinstance(value, str) or (re.fullmatch(r"\w[\w.-]*/[\w.-]+", value) and not Path(value).parent.exists()):
+    if not isinstance(value, str) or (_HUB_ID.fullmatch(value) and not Path(value).parent.exists()):
         return value
     return value.rstrip("/").rpartition("/")[2]
 

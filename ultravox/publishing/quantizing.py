@@ -39,7 +39,13 @@ def is_finished(settings: ExportSettings, config: UltravoxConfig) -> bool:
 
 
 def rounds_as_trained(trained: Quantization | None, packing: Quantization | None) -> bool:
-    return packing is None or trained in (packing, packing | {"mode": QAT})
+    return packing is None or trained == packing | {"mode": QAT}
+
+
+def keeps_the_model(settings: ExportSettings, config: UltravoxConfig) -> bool:
+    """Whether the export computes what its one source did, so that the source's scores hold for it."""
+    as_trained = rounds_as_trained(config.text_model_quantization, wanted_packing(settings, config))
+    return is_finished(settings, config) or (len(settings.model) == 1 and as_trained)
 
 
 def finish_weights(model: UltravoxModel, trained: Quantization | None, packing: Quantization | None) -> None:

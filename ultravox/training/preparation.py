@@ -21,6 +21,7 @@ from ultravox.data.skip_log import too_many_skipped
 from ultravox.evaluation.scoring import check_scoring
 from ultravox.model.chat_text import ChatText
 from ultravox.model.input_errors import InputError
+from ultravox.model.model_files import current_revision
 from ultravox.runtime.hardware import choose_dtype
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.alignment import Vocabulary
@@ -83,6 +84,7 @@ def _identity(settings: TrainSettings, setup: ModelSetup, mix: Mix | None, steps
         "num_processes, which splits streams,": ranks.size if streams else None,
         "the revision of text_model": setup.config.text_model_revision,
         "the revision of teacher_model": setup.teacher and setup.teacher.revision,
+        "the revision of model_load_dir": setup.load_dir and current_revision(setup.load_dir, "model_load_dir"),
         "the revision of audio_model": setup.config.audio_model_revision,
     }
     return result_identity(settings, derived)

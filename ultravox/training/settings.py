@@ -28,6 +28,11 @@ def interval(setting: float, steps: int) -> int:
     return math.ceil(setting * steps) if setting < 1 else int(setting)
 
 
+def is_due(setting: float, step: int, steps: int) -> bool:
+    every = interval(setting, steps)
+    return bool(every) and (step % every == 0 or step == steps)
+
+
 @dataclass
 class LoraSettings:
     """What trains in one backbone. By default nothing does."""

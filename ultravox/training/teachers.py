@@ -1,13 +1,19 @@
 """Decides, before any weights load, who teaches in a distilled run."""
 
+import logging
+
+from ultravox.data.settings import DISTILLATION
 from ultravox.model.backbones import Backbone
 from ultravox.model.chat_text import AUDIO_PLACEHOLDER
 from ultravox.model.input_errors import InputError
 from ultravox.model.lora_adapters import has_lora
 from ultravox.model.model_files import current_revision, portable_id, read_backbone_config
+from ultravox.model.packed_layers import QAT
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.model.ultravox_processing import load_tokenizer
 from ultravox.training.settings import TrainSettings
+
+log = logging.getLogger(__name__)
 
 
 def set_up_teacher(settings: TrainSettings, config: UltravoxConfig) -> Backbone | None:
@@ -20,6 +26,9 @@ def set_up_teacher(settings: TrainSettings, config: UltravoxConfig) -> Backbone 
             "teacher_hears_audio needs a frozen encoder, and a model in model_load_dir whose LLM has no adapters. "
             "`export` merges them."
         )
+    only_distils = {settings.loss_of(choice) for choice in settings.train_sets} == {DISTILLATION}
+    if loss.teacher_hears_audio and only_distils and (config.text_model_quantization or {}).get("mode") != QAT:
+        log.warning("Without quantization_config.mode qat, the model equals its teacher, and has nothing to learn.")
     if loss.teacher_model is None:
         return None
     source, role = portable_id(loss.teacher_model), "teacher_model"

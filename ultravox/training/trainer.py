@@ -22,7 +22,7 @@ from ultravox.training.batches import RankBatch
 from ultravox.training.progress_bar import ProgressBar
 from ultravox.training.run_folder import write_settings
 from ultravox.training.session import Session
-from ultravox.training.settings import TrainSettings, interval
+from ultravox.training.settings import TrainSettings, interval, is_due
 
 log = logging.getLogger(__name__)
 
@@ -80,15 +80,11 @@ class _Schedule(transformers.TrainerCallback):
     def __init__(self, session: Session) -> None:
         self.session = session
 
-    def _is_due(self, setting: float, step: int) -> bool:
-        every = interval(setting, self.session.steps)
-        return bool(every) and (step % every == 0 or step == self.session.steps)
-
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         session, settings, step = self.session, self.session.settings, state.global_step
-        control.should_log = self._is_due(settings.logging_steps, step)
-        control.should_evaluate = session.validator is not None and self._is_due(settings.val_steps, step)
-        control.should_save = self._is_due(settings.save_steps, step) or session.stop.agreed
+        control.should_log = is_due(settings.logging_steps, step, session.steps)
+        control.should_evaluate = session.validator is not None and is_due(settings.val_steps, step, session.steps)
+        control.should_save = is_due(settings.save_steps, step, session.steps) or session.stop.agreed
         control.should_training_stop |= session.stop.agreed
 
 

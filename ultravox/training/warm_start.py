@@ -24,7 +24,7 @@ from ultravox.training.batches import Example, clip_targets
 from ultravox.training.cpu_shapes import in_few_shapes
 from ultravox.training.progress_bar import ProgressBar
 from ultravox.training.session import Session
-from ultravox.training.settings import interval
+from ultravox.training.settings import interval, is_due
 from ultravox.training.sharding import assign, release_gathered, whole
 
 log = logging.getLogger(__name__)
@@ -111,10 +111,6 @@ class WarmStart:
             checkpoints.seal(partial)
             checkpoints.prune(session.folder, 2, None, checkpoints.WARM_START)
 
-    def _is_due(self, setting: float) -> bool:
-        every, step = interval(setting, self.steps), self.session.progress.alignment_step
-        return bool(every) and (step % every == 0 or step == self.steps)
-
     def _train(self, order: Mix, bar: ProgressBar | None) -> None:
         session, progress, ranks = self.session, self.session.progress, self.ranks
         noise = {"max_dropped_frames": self.projector.stack_factor - 1, "frame_dropout": self.settings.frame_dropout}
@@ -128,13 +124,13 @@ class WarmStart:
                 session.skip([row for part in ranks.gather(skipped) for row in part], met)
                 if bar:
                     bar.advance(progress.alignment_step, loss, audio_seconds)
-                if self._is_due(session.settings.logging_steps):
+                if is_due(session.settings.logging_steps, progress.alignment_step, self.steps):
                     counts = {
                         "alignment_step": progress.alignment_step,
                         "alignment_skipped": progress.alignment_skipped,
                     }
                     session.report({**counts, "alignment_loss": loss, "seconds": session.seconds()})
-                if self._is_due(session.settings.save_steps) or session.stop.agreed:
+                if is_due(session.settings.save_steps, progress.alignment_step, self.steps) or session.stop.agreed:
                     ranks.on_first(self._save)
                 if session.stop.agreed:
                     return
