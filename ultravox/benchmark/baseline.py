@@ -65,7 +65,9 @@ def time_baseline(
     timeline, seconds = Timeline(), 0.0
     for examples in batches:
         began = time.perf_counter()
-        loss = root(examples, eot_weight)
+        # The mean over all ranks' tokens, as the stock Trainer takes it.
+        tokens = sum(len(example.student.targets) for example in examples)
+        loss = root(examples, eot_weight) * (tokens * ranks.size / sum(ranks.gather(tokens)))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
