@@ -1,7 +1,8 @@
 # Adapt a published Ultravox checkpoint to your own recordings. At the end it prints, before and after, the WER and
 # the distillation loss on another prompt. If that loss has risen much, the model has lost some of its chat ability.
-#   ultravox prepare split --input recordings.csv --output data
-#   ultravox prepare respond --input data/validation.jsonl --output data/chat.jsonl --continuation --model ITS_LLM
+# It takes the files of `prepare split`, and replies from the checkpoint's own LLM:
+#   ultravox prepare respond --input data/validation.jsonl --output data/chat.jsonl --continuation \
+#     --model meta-llama/Llama-3.2-1B-Instruct
 #   ultravox train --config_path configs/adapt.yaml
 exp_name: adapt
 model_load_dir: fixie-ai/ultravox-v0_5-llama-3_2-1b

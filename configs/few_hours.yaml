@@ -16,7 +16,7 @@ frame_dropout: 0.2
 loop_guard_tokens: 4
 
 batch_size: 4
-max_steps: 500
+max_steps: 500  # for about four hours of speech; raise both numbers of steps with more
 lr: 1e-3
 lr_warmup_steps: 10
 lr_scheduler: cosine_with_min_lr

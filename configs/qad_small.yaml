@@ -1,7 +1,8 @@
 # Prepare a trained small model for `export --quantize int4`, by distillation from its unquantized self.
-#   ultravox train --config_path configs/qad_small.yaml --model_load_dir runs/mine --train_sets data/train.jsonl
+# If the model has LoRA, start from an `export` of it.
+#   ultravox train --config_path configs/qad_small.yaml --model_load_dir runs/small --train_sets data/train.jsonl
 quantization_config: {mode: qat, bits: 4, group_size: 32}
-# A teacher that read the transcript would pull the model away from what it has learnt to reply.
+# The teacher is the trained model itself, so that it gives the replies that cross-entropy taught.
 loss_config: {loss_function: KL_Divergence, teacher_hears_audio: true, kl_temperature: 1, eot_loss_weight: 0}
 text_model_lora_config:
   r: 16

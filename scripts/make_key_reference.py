@@ -18,7 +18,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "keys.md"
 _INTRODUCTION = """# Keys
 
 Each key is a flag, and a key of a `--config_path` file. `scripts/make_key_reference.py` writes this page from the
-code.
+code. Other pages have the fields of [`data_sets`](data.md) and the keys of [`bench`](performance.md#bench).
 """
 
 
@@ -45,6 +45,8 @@ def render() -> str:
     tables["plan (beside train's)"] = [row for row in _rows(PlanSettings(), "", {}) if row not in tables["train"]]
     tables["demo (beside infer's)"] = [row for row in tables.pop("demo") if row not in tables["infer"]]
     tables |= {f"prepare {task}": _rows(settings(), "", {}) for task, settings in TASKS.items()}
+    check = [row for row in tables.pop("prepare check") if row not in tables["train"]]
+    tables["prepare check (beside train's)"] = check
     header = "| Key | Default | Meaning |\n|---|---|---|\n"
     return _INTRODUCTION + "".join(f"\n## {name}\n\n{header}" + "\n".join(rows) + "\n" for name, rows in tables.items())
 

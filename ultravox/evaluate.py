@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 
 from ultravox.cli.launcher import exit_with_launcher, launch, started_by_launcher
-from ultravox.cli.layered_settings import read_layers
+from ultravox.cli.layered_settings import has_flag, read_layers
 from ultravox.cli.processes import processes_to_start
 from ultravox.cli.terminal import heavy_imports, run_command
-from ultravox.cli.typed_values import convert, normal_key
+from ultravox.cli.typed_values import convert
 from ultravox.evaluation.settings import EvaluateSettings
 from ultravox.training.settings import TrainSettings
 
@@ -16,8 +16,7 @@ from ultravox.training.settings import TrainSettings
 def main(argv: Sequence[str]) -> int:
     given = read_layers(EvaluateSettings, argv, "ultravox evaluate", __doc__)
     own, training = ({field.name for field in dataclasses.fields(keys)} for keys in (EvaluateSettings, TrainSettings))
-    flags = [normal_key(word[2:].partition("=")[0]) for word in argv if word.startswith("--")]
-    if given.keys() & (training - own) and "output_dir" not in flags:
+    if given.keys() & (training - own) and not has_flag(argv, "output_dir"):
         given.pop("output_dir", None)  # a recipe's is its run's folder, which has scores of its own
     settings = convert({key: value for key, value in given.items() if key not in training - own}, EvaluateSettings)
     settings.check()

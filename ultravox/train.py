@@ -1,5 +1,6 @@
 """Train a speech model. With no config file, backbone or data, trains on the built-in demo corpus."""
 
+import logging
 import os
 import sys
 import time
@@ -7,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ultravox.cli.launcher import exit_with_launcher, launch, started_by_launcher
-from ultravox.cli.layered_settings import read_layers
+from ultravox.cli.layered_settings import has_flag, read_layers
 from ultravox.cli.processes import processes_to_start
 from ultravox.cli.terminal import heavy_imports, run_command
 from ultravox.cli.typed_values import convert
@@ -16,6 +17,8 @@ from ultravox.model.input_errors import InputError
 from ultravox.training.demo import DEMO_SETTINGS, asks_for_demo, describe_result
 from ultravox.training.settings import TrainSettings
 
+log = logging.getLogger("ultravox.train")  # __name__ may be __main__
+
 
 def read_settings(argv: Sequence[str]) -> tuple[TrainSettings, bool]:
     """The checked settings, and whether they are the demo's."""
@@ -23,6 +26,8 @@ def read_settings(argv: Sequence[str]) -> tuple[TrainSettings, bool]:
     is_demo = asks_for_demo(given, argv)
     settings = convert(merge(DEMO_SETTINGS, given) if is_demo else given, TrainSettings)
     settings.check()
+    if settings.max_steps > 0 and has_flag(argv, "num_epochs"):
+        log.warning("--num_epochs is unused, as max_steps is %d. Add --max_steps 0 to use it.", settings.max_steps)
     if settings.output_dir is None:
         if settings.exp_name is None and (settings.resume or started_by_launcher()):
             raise InputError("Set output_dir or exp_name, so that every process and restart finds the same folder.")

@@ -35,6 +35,14 @@ def test_later_files_override_earlier_ones_and_flags_override_files(tmp_path):
     assert settings.distils and settings.resume and settings.pad_audio_to_30s
 
 
+def test_null_lifts_a_recipes_limit_and_an_unused_num_epochs_is_reported(log):
+    files = ["--config_path", *(str(runs.ROOT / "configs" / name) for name in ("base.yaml", "small.yaml"))]
+    flags = ["--max_response_tokens", "null", "--train_dataset_args.max_audio_duration_secs=null", "--num-epochs", "2"]
+    settings, _ = read_settings([*files, *flags, "--train_sets", "x.jsonl"])
+    assert settings.max_response_tokens is settings.train_dataset_args.max_audio_duration_secs is None
+    assert "--num_epochs is unused" in log.text
+
+
 def test_the_demo_applies_only_when_nothing_names_another_run():
     settings, is_demo = read_settings(["--use_fsdp", "--lr", "1"])
     assert is_demo and settings.lr == 1 and "demo_corpus" in settings.train_sets[0].name

@@ -31,6 +31,8 @@ def test_check_reports_hours_overlap_and_an_example(tmp_path, capsys):
     assert f"tokens/s): {test}, line 4" in report
     assert f"{test}, line 4 is also {train}, line 5" in report
     assert f"<2 audio tokens><|im_end|>\n<|im_start|>assistant\n[[{read_rows(train)[0]['text']}<|im_end|>]]" in report
+    with pytest.raises(ValueError, match="never overwritten"):
+        prepare.main(["check", "--input", train, "--output", test, *models])
 
 
 def test_split_keeps_groups_together_and_paths_working(tmp_path):

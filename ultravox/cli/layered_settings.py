@@ -51,6 +51,10 @@ def _nested(dotted: str, value: Any) -> dict[str, Any]:
     return {key: _nested(rest, value) if rest else value}
 
 
+def has_flag(argv: Sequence[str], name: str) -> bool:
+    return any(word.startswith("--") and normal_key(word[2:].partition("=")[0]) == name for word in argv)
+
+
 def read_layers(settings_class: Any, argv: Sequence[str], program: str, description: str | None) -> dict[str, Any]:
     """The values that the user set, by file or flag, merged but not yet converted."""
     parser = _Parser(
@@ -64,14 +68,21 @@ def read_layers(settings_class: Any, argv: Sequence[str], program: str, descript
         "--config_path", nargs="+", action="extend", default=[], metavar="FILE", help="YAML files, later over earlier."
     )
     parser.add_arguments(settings_class, dest="settings")
-    known, given, words = _flag_types(settings_class()), [], []
+    known, given, words, cleared = _flag_types(settings_class()), [], [], []
     for word, following in zip(argv, [*argv[1:], "--"], strict=False):
+        if word == "null" and words and words[-1][2:] in known and words[-1].startswith("--"):
+            cleared.append(words.pop()[2:])  # simple-parsing would read it as a number
+            given.pop()
+            continue
         if word.startswith("--") and " " not in word.partition("=")[0]:
             flag, equals, value = word.partition("=")
             name = normal_key(flag[2:])
             if name not in (*known, "config_path", "help"):
                 convert(_nested(name, word), settings_class)  # names the nearest key
                 raise InputError(f"Unknown flag '--{name}'. {suggestion(name, known)}")
+            if value == "null":
+                cleared.append(name)
+                continue
             given.append(name)
             if known.get(name) == bool | None and not equals and following.startswith("--"):
                 equals, value = "=", "true"  # simple-parsing would leave it unset
@@ -89,7 +100,7 @@ def read_layers(settings_class: Any, argv: Sequence[str], program: str, descript
             if isinstance(setting, list):
                 setting = [item for entry in setting for item in (entry if isinstance(entry, list) else [entry])]
             layers.append(_nested(name, setting))
-    return merge(*layers)
+    return merge(*layers, *(_nested(name, None) for name in cleared))
 
 
 def parse_settings(settings_class: type[Settings], argv: Sequence[str], program: str, about: str | None) -> Settings:

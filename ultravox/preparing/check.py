@@ -108,6 +108,9 @@ def _as_the_model_sees(data_set: DataSet, index: int, maker: ExampleMaker) -> st
 
 
 def run(settings: CheckSettings) -> None:
+    output = Path(settings.output).expanduser() if settings.output else None
+    if output and output.exists():
+        raise InputError(f"{settings.output} already exists, and is never overwritten. Choose another --output.")
     if not (settings.text_model or settings.model_load_dir):
         settings.text_model = DEMO_SETTINGS["text_model"]
         log.info("No text_model is given, so tokens are those of %s.", settings.text_model)
@@ -149,8 +152,8 @@ def run(settings: CheckSettings) -> None:
         lines.append(f"\n{shown[1]['place']}, as the model sees it, with the tokens under loss in [[ ]]:")
         lines.append(_as_the_model_sees(shown[0], shown[1]["index"], maker))
     print("\n".join(lines))
-    if settings.output:
-        write_jsonl(Path(settings.output), (row["skipped"] for rows in facts for row in rows if "skipped" in row))
+    if output:
+        write_jsonl(output, (row["skipped"] for rows in facts for row in rows if "skipped" in row))
     if not shown:
         raise InputError("No row can be used.")
 

@@ -15,7 +15,7 @@ class CheckSettings(TrainSettings):
     input: Sequence[SetChoice] = structured()
     """The sets to check. Unset: the recipe's train_sets, val_sets and eval_sets."""
     output: str | None = None
-    """A JSONL file for the unusable rows, which are also printed."""
+    """A new JSONL file for the unusable rows, which are also printed."""
 
 
 @dataclass

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ultravox.cli.layered_settings import has_flag
+
 CORPUS = Path(__file__).parents[1] / "data" / "demo_corpus"
 _OWN_RUN_KEYS = ("text_model", "audio_model", "model_load_dir", "train_sets")
 _SHOWN_SENTENCES = 8
@@ -31,8 +33,7 @@ DEMO_SETTINGS: dict[str, Any] = {
 
 
 def asks_for_demo(given: dict[str, Any], argv: Sequence[str]) -> bool:
-    has_config_file = any(word.replace("-", "_").startswith("__config_path") for word in argv)
-    return not has_config_file and not any(key in given for key in _OWN_RUN_KEYS)
+    return not has_flag(argv, "config_path") and not any(key in given for key in _OWN_RUN_KEYS)
 
 
 def describe_result(folder: Path) -> str:

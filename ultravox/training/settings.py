@@ -195,7 +195,7 @@ class TrainSettings:
     exp_name: str | None = None
     """The run's name in W&B and in the default output_dir."""
     output_dir: str | None = None
-    """Where the model, checkpoints and logs go. Unset: runs/EXP_NAME."""
+    """Where the model, checkpoints and logs go. Unset: runs/EXP_NAME, or else runs/DATE-TIME."""
     do_train: bool = True
     """Train. If false, the starting model is validated, saved and scored."""
     do_eval: bool = True
