@@ -10,6 +10,9 @@ max_dropped_frames: 7
 # The warm start takes a third as many steps as the run, and each costs far less than a normal one.
 alignment_config: {steps: 0.33, weight: 0.3}
 
+# A small LLM may lose its place and loop. Set this to 0 if a reply may rightly hold the same 8 tokens twice.
+loop_guard_tokens: 8
+
 batch_size: 8
 lr: 2e-3
 lr_warmup_steps: 10
