@@ -23,6 +23,7 @@ def test_an_export_is_merged_whole_and_free_of_local_paths(rows, tmp_path):
     torch.testing.assert_close(logits(tmp_path / "out"), wanted, atol=1e-4, rtol=0)
     assert not any("lora" in name or "base_layer" in name for name in runs.weights(tmp_path / "out"))
     assert not any(str(tmp_path.parent).encode() in file.read_bytes() for file in (tmp_path / "out").iterdir())
+    assert len({file.stat().st_mode for file in (tmp_path / "out").iterdir()}) == 1
     with pytest.raises(InputError, match="never overwritten"):
         export.main(words)
 

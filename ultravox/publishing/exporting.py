@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,7 @@ def export(settings: ExportSettings) -> None:
             _write(settings, processor, packing, partial)
             (partial / "README.md").write_text(card, encoding="utf-8")
             for file in partial.iterdir():
+                shutil.copymode(partial / "README.md", file)  # safetensors writes files that only their owner can read
                 flush_to_disk(file)
         # The folder gets its name last, so that the same command can be run again after a failed upload.
         if settings.push_to_hub:
