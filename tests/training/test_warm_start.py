@@ -46,14 +46,15 @@ def test_the_projector_learns_to_look_like_the_words_and_the_model_has_no_extra_
     assert any(tmp_path.glob("cache/frozen/*/*"))
     model, processor, right = UltravoxModel.from_pretrained(run), UltravoxProcessor.from_pretrained(run), 0
     table = model.get_input_embeddings().weight
-    ids = [processor.chat.encode(text)[0] for text in (" ", *(f" {word}" for word in tiny_models.WORDS))]
+    (blank,) = processor.chat.encode(" ")
+    ids = list(dict.fromkeys([blank, *processor.chat.encode(" " + " ".join(tiny_models.WORDS))]))
     for row in read_rows(rows):
         inputs = processor("<|audio|>", [rows.replace("rows.jsonl", row["audio"])])
         (heard,) = model.hear([inputs["audio_values"][0]])
         nearest = F.cosine_similarity((heard - table.mean(0))[:, None], (table[ids] - table.mean(0))[None], dim=-1)
         said = [ids[place] for place, _ in itertools.groupby(nearest.argmax(1).tolist()) if place]
-        right += said == processor.chat.encode(" " + row["text"])
-    assert right >= 15
+        right += said == [token for token in processor.chat.encode(" " + row["text"]) if token != blank]
+    assert right >= 17
 
 
 @pytest.mark.parametrize("encoder", tiny_models.ENCODERS)

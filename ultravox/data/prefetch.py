@@ -26,7 +26,14 @@ def _unchanged(value: Any) -> Any:
     return value
 
 
+def _report_unless_hung_up(kind: type[BaseException], *details: Any) -> None:
+    """A parent that is killed while it fetches a batch is the launcher's to report."""
+    if not issubclass(kind, ConnectionError | EOFError):
+        sys.__excepthook__(kind, *details)
+
+
 def _start_worker(_worker: int) -> None:
+    sys.excepthook = _report_unless_hung_up
     # A scheduler signals the whole job, and the run needs its workers until it has saved.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     exit_with_parent(os.getppid())
