@@ -68,7 +68,10 @@ def read_layers(settings_class: Any, argv: Sequence[str], program: str, descript
         "--config_path", nargs="+", action="extend", default=[], metavar="FILE", help="YAML files, later over earlier."
     )
     parser.add_arguments(settings_class, dest="settings")
-    known, given, words, cleared = _flag_types(settings_class()), [], [], []
+    known = _flag_types(settings_class())
+    given: list[str] = []
+    words: list[str] = []
+    cleared: list[str] = []
     for word, following in zip(argv, [*argv[1:], "--"], strict=False):
         if word == "null" and words and words[-1][2:] in known and words[-1].startswith("--"):
             cleared.append(words.pop()[2:])  # simple-parsing would read it as a number
