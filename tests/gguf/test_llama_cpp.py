@@ -38,7 +38,8 @@ def output_of(*words):
 def test_each_family_continues_text_as_it_does_here(family, options, quantize, rows, tmp_path):
     llm = tiny_models.save_llm(tmp_path / "llm", family, intermediate_size=64, **options)
     everything = {"unfreeze_layers": [".*"]}
-    run = runs.train(tmp_path / "run", rows, text_model=llm, text_model_lora_config=everything, max_steps=10)
+    # After more steps, the model ends its turn at once, which leaves nothing to compare.
+    run = runs.train(tmp_path / "run", rows, text_model=llm, text_model_lora_config=everything, max_steps=2)
     here, text = exported(tmp_path / "hf", run, quantize=quantize), "go up two left right stop one down yes no go go up"
     ids = UltravoxProcessor.from_pretrained(here)(text)["input_ids"]
     new_ids = UltravoxModel.from_pretrained(here, dtype=torch.float32).generate(ids, max_new_tokens=4)[
