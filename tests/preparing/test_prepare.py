@@ -1,9 +1,11 @@
+import json
+
 import jiwer
 import pytest
 import soundfile
 
 from tests import runs, tiny_models
-from tests.mock_servers import chat_server
+from tests.mock_servers import chat_server, serving
 from tests.recordings import manifest, read_rows, speech, spoken_rows, write_rows
 from ultravox import prepare
 from ultravox.inference import text_models
@@ -55,6 +57,22 @@ def test_split_keeps_groups_together_and_paths_working(tmp_path):
     assert all((folder / row["audio"]).samefile(tmp_path / f"data/{row['id']}.wav") for row in splits[0])
     with pytest.raises(InputError, match="never overwritten"):
         run("split", tmp_path / "data/rows.jsonl", folder)
+
+
+def test_split_keeps_rows_with_the_same_embedded_audio_together(tmp_path):
+    rows = [row | {"clip": row["audio"]} for row in spoken_rows(tmp_path, 6)] * 5
+    packed = run("pack", write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "packed")
+    folder = run("split", packed, tmp_path / "splits", "--test", 0.3)
+    assert sum(len({row["clip"] for row in read_rows(file)}) for file in folder.glob("*.jsonl")) == 6
+
+
+@pytest.mark.parametrize(("column", "message"), [("speaker", "cannot fill"), ("absent", "has no 'absent'")])
+def test_a_refused_split_can_be_corrected(column, message, tmp_path):
+    rows = [row | {"speaker": "only"} for row in spoken_rows(tmp_path, 6)]
+    packed = run("pack", write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "packed")
+    with pytest.raises(InputError, match=message):
+        run("split", packed, tmp_path / "splits", "--group_by", column)
+    assert len(read_rows(run("split", packed, tmp_path / "splits") / "train.jsonl")) == 4
 
 
 def test_packed_shards_train_as_their_manifest_does_and_unpack(varied_rows, tmp_path):
@@ -109,6 +127,16 @@ def test_respond_retries_a_server_and_continues_after_it_fails(rows, tmp_path, m
     assert all(row["continuation"] == row["prompt"].replace("<|audio|>", row["text"]).upper() for row in written)
     assert "German" in written[0]["prompt"]
     assert [path.name for path in tmp_path.iterdir()] == ["out.jsonl"]
+
+
+def test_respond_retries_a_cut_off_answer_and_drops_an_earlier_cut_mark(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_models, "RETRY_WAITS_SECONDS", (0,))
+    rows = write_rows(tmp_path / "rows.jsonl", [spoken_rows(tmp_path, 1)[0] | {"response_was_cut": True}])
+    whole = json.dumps({"choices": [{"message": {"content": "yes"}}]}).encode()
+    bodies = iter([whole[:9], whole])
+    with serving(lambda *_: (200, next(bodies), {"Content-Length": len(whole)})) as url:
+        (row,) = read_rows(run("respond", rows, tmp_path / "out.jsonl", "--model", "m", "--server_url", url))
+    assert row["response"] == "yes" and "response_was_cut" not in row
 
 
 def test_whisper_understands_what_piper_says(shared, tmp_path):

@@ -1,5 +1,6 @@
 """An LLM that reads text in place of audio: a local one, or one behind an OpenAI-compatible server."""
 
+import http.client
 import json
 import os
 import time
@@ -105,7 +106,7 @@ class ServerModel:
                 return Reply((choice["message"]["content"] or "").strip(), choice.get("finish_reason") == "length")
             except (ValueError, LookupError, TypeError) as error:
                 raise InputError(f"{self.url} did not answer in OpenAI's format. Check the URL.") from error
-            except OSError as error:
+            except (OSError, http.client.HTTPException) as error:
                 status = error.code if isinstance(error, urllib.error.HTTPError) else None
                 if wait is None or (status and status < 500 and status != 429):
                     detail = (

@@ -15,11 +15,12 @@ from ultravox.data.data_set import Row, SkippedRow
 from ultravox.data.opening import open_sets
 from ultravox.data.records import AUDIO_COLUMNS, TEXT_COLUMNS, column_name
 from ultravox.data.settings import DatasetArgs, SetChoice
+from ultravox.data.skip_log import SKIPPED_FILE
 from ultravox.model.chat_text import TOKEN_BREAK
 from ultravox.model.input_errors import InputError
 from ultravox.model.waveforms import open_audio
 from ultravox.preparing.settings import TaskSettings
-from ultravox.runtime.durable_files import PARTIAL_SUFFIX, write_atomically
+from ultravox.runtime.durable_files import PARTIAL_SUFFIX, remove, write_atomically
 from ultravox.runtime.journal import journal
 
 log = logging.getLogger(__name__)
@@ -108,6 +109,12 @@ class Job:
         given = {name: value for name, value in span.items() if value is not None}
         return values | {"audio": paths[0] if len(paths) == 1 else paths} | given
 
+    def abandon(self) -> None:
+        """For work that cannot be finished with these options, so that the corrected command finds the output free."""
+        self._journal_path.unlink()
+        if self.folder == self.output:  # it was empty at the start, so its audio is this job's
+            remove(self.audio_folder)
+
     @contextlib.contextmanager
     def run(
         self,
@@ -136,11 +143,11 @@ class Job:
             opened.work_through(self.data_set.size, batch_size, work, label)
             skipped = [row for batch in opened.results() for row in batch["skipped"]]
             if len(skipped) == self.data_set.size:
-                self._journal_path.unlink()
+                self.abandon()
                 raise InputError(f"No row can be used. For example, {SkippedRow(**skipped[0])}")
             yield lambda: (row for batch in opened.results() for row in batch["rows"])
             if skipped:
-                name = "skipped.jsonl" if self.folder == self.output else f"{self.output.stem}.skipped.jsonl"
+                name = SKIPPED_FILE if self.folder == self.output else f"{self.output.stem}.{SKIPPED_FILE}"
                 write_jsonl(self.folder / name, skipped)
                 log.warning("%d row(s) were left out, and are listed in %s.", len(skipped), self.folder / name)
         log.info("Wrote %d rows to %s.", self.data_set.size - len(skipped), self.output)

@@ -43,6 +43,7 @@ def run(settings: RespondSettings) -> None:
         values = plain_columns(row)
         alone = " ".join([AUDIO_PLACEHOLDER] * len(values["audio"]))
         values = job.manifest_row(values, index)
+        values.pop("response_was_cut", None)  # it describes the reply that is being replaced
         if prompt is not None or not (values.get("messages") or values.get("prompt")):
             values = {name: value for name, value in values.items() if name != "messages"} | {"prompt": prompt or alone}
         conversation = _conversation(values, row)

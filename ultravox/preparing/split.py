@@ -44,9 +44,12 @@ def run(settings: SplitSettings) -> None:
     job = Job(settings, into_folder=True)
 
     def read(row: Row, index: int) -> list[Any]:
-        values = job.manifest_row(plain_columns(row), index)
+        plain = plain_columns(row)
+        values = job.manifest_row(plain, index)
         if settings.group_by is None:
             # Rows that use the same audio stay together, or the test set would hold training speech.
+            if any(isinstance(clip.file, bytes) for clip in plain["audio"]):
+                return [str([clip.digest() for clip in plain["audio"]]), values]
             return [str([values.get(key) for key in ("audio", "start", "end")] if "audio" in values else index), values]
         columns = {column_name(name): value for name, value in row.record.values.items()}
         if (group := columns.get(column_name(settings.group_by))) is None or not str(group).strip():
@@ -55,7 +58,11 @@ def run(settings: SplitSettings) -> None:
 
     with job.run("Splitting", _BATCH_ROWS, read) as results:
         sizes = collections.Counter(group for group, _ in results())
-        homes = assign_groups(sizes, shares, settings.seed)
+        try:
+            homes = assign_groups(sizes, shares, settings.seed)
+        except InputError:
+            job.abandon()
+            raise
         for name in sorted(set(homes.values())):
             write_jsonl(job.output / f"{name}.jsonl", (values for group, values in results() if homes[group] == name))
             groups = [group for group, home in homes.items() if home == name]
