@@ -1,14 +1,32 @@
 """The real huggingface_hub client against a mock Hub."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import huggingface_hub.constants
 import pytest
 
+from tests import tiny_models
 from tests.mock_hub import TOKEN, MockHub
 from tests.mock_servers import serving
 from tests.model.test_saving import answer_without_this_package
 from tests.recordings import read_rows
 from ultravox import export
 from ultravox.model.input_errors import InputError
+from ultravox.model.ultravox_config import UltravoxConfig
+from ultravox.model.ultravox_model import UltravoxModel
+
+LOAD_WITH_OPTIONS = """
+import sys, transformers
+from ultravox import UltravoxProcessor
+folder, options = sys.argv[1], {"token": sys.argv[2], "cache_dir": sys.argv[3], "trust_remote_code": True}
+for offline in (False, True):
+    model = transformers.AutoModel.from_pretrained(folder, local_files_only=offline, **options)
+    UltravoxProcessor.from_pretrained(folder, local_files_only=offline, **options)
+    assert sys.argv[2] not in model.config.to_json_string()
+"""
 
 
 @pytest.fixture
@@ -72,3 +90,18 @@ def test_nothing_goes_to_a_public_repository_unasked(overfitted, hub):
     with pytest.raises(InputError, match="is public"):
         push(overfitted[0])
     assert sorted(hub.files["me/speech-v0.1"]) == ["README.md", "mmproj.gguf", "model.gguf"]
+
+
+def test_a_token_and_a_cache_dir_given_as_arguments_reach_private_backbones(hub, tmp_path):
+    sources = {"me/llm": tiny_models.llm(), "me/encoder": tiny_models.encoder()}
+    for repo, source in sources.items():
+        hub.files[repo], hub.private[repo] = {file.name: file.read_bytes() for file in Path(source).iterdir()}, True
+    config = UltravoxConfig(text_model_id=sources["me/llm"], audio_model_id=sources["me/encoder"], hidden_size=16)
+    model = UltravoxModel(config)
+    model.config.text_model_id, model.config.audio_model_id = sources
+    model.save_pretrained(tmp_path / "model")
+    environment = os.environ | {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "HF_TOKEN": ""}
+    words = [sys.executable, "-c", LOAD_WITH_OPTIONS, tmp_path / "model", TOKEN, tmp_path / "cache"]
+    result = subprocess.run(words, capture_output=True, text=True, env=environment)
+    assert result.returncode == 0, result.stderr
+    assert not list(tmp_path.glob("home/hub/models--*"))

@@ -9,7 +9,9 @@ from .model_files import read_backbone_config, read_config_file
 from .wandb_artifacts import local_source
 
 FORMAT_VERSION = 1
-HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+# These hold for a model's backbones too. The others name a place in the model's own repository.
+ACCESS_OPTIONS = ("cache_dir", "local_files_only", "token")
+HUB_OPTIONS = (*ACCESS_OPTIONS, "force_download", "revision", "subfolder")
 AUTO_MAP = {
     "AutoConfig": "ultravox_config.UltravoxConfig",
     "AutoModel": "ultravox_model.UltravoxModel",
@@ -20,8 +22,8 @@ PIPELINES = {
 }
 
 
-def hub_options_of(kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {name: kwargs[name] for name in HUB_OPTIONS if kwargs.get(name) is not None}
+def hub_options_of(kwargs: dict[str, Any], names: tuple[str, ...] = HUB_OPTIONS) -> dict[str, Any]:
+    return {name: kwargs[name] for name in names if kwargs.get(name) is not None}
 
 
 class UltravoxConfig(transformers.PreTrainedConfig):
@@ -64,10 +66,12 @@ class UltravoxConfig(transformers.PreTrainedConfig):
             )
         if self.projector_act != "swiglu":
             raise InputError(f"projector_act is '{self.projector_act}', but only 'swiglu' projectors are supported.")
+        access = kwargs.pop("hub_access", {})  # taken out, so that a token is never saved
         for side in ("audio", "text"):
             source, inline = getattr(self, f"{side}_model_id"), getattr(self, f"{side}_config")
             if source is not None and not isinstance(inline, transformers.PreTrainedConfig):
-                inline = read_backbone_config(source, f"{side}_model", getattr(self, f"{side}_model_revision"))
+                revision = getattr(self, f"{side}_model_revision")
+                inline = read_backbone_config(source, f"{side}_model", revision, **access)
             elif isinstance(inline, dict):
                 inline = transformers.AutoConfig.for_model(**inline)
             setattr(self, f"{side}_config", inline)
@@ -89,7 +93,13 @@ class UltravoxConfig(transformers.PreTrainedConfig):
             raise InputError(f"{file} is not valid JSON: {error}.") from error
         if stored.get("model_type") != cls.model_type:
             raise InputError(f"'{source}' is a '{stored.get('model_type')}' model, not an Ultravox checkpoint.")
-        return cls(**stored)
+        return cls(**stored | {"hub_access": hub_options_of(hub_options, ACCESS_OPTIONS)})
+
+    @classmethod
+    def get_config_dict(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
+        """`from_pretrained` comes through here, and would otherwise drop the options before the backbones are read."""
+        stored, unused = super().get_config_dict(pretrained_model_name_or_path, **kwargs)
+        return stored | {"hub_access": hub_options_of(kwargs, ACCESS_OPTIONS)}, unused
 
     def to_dict(self) -> dict[str, Any]:
         stored = super().to_dict()

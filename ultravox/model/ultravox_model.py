@@ -23,12 +23,12 @@ from .model_files import open_weights
 from .packed_layers import QAT
 from .projector import UltravoxProjector
 from .rounded_layers import RoundedLinear, rounding_once
-from .ultravox_config import UltravoxConfig, hub_options_of
+from .ultravox_config import ACCESS_OPTIONS, UltravoxConfig, hub_options_of
 from .wandb_artifacts import local_source
 
 PROJECTOR = "multi_modal_projector"
 _AUDIO_INPUTS = ("audio_values", "audio_lens", "audio_token_start_idx", "audio_batch_size")
-_BACKBONE_OPTIONS = ("cache_dir", "token", "local_files_only", "device_map", "attn_implementation", "use_kernels")
+_BACKBONE_OPTIONS = (*ACCESS_OPTIONS, "device_map", "attn_implementation", "use_kernels")
 
 
 def stored_backbone_weights(weights: Mapping[str, Any], attribute: str) -> dict[str, Any]:

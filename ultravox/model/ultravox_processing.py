@@ -16,7 +16,7 @@ from .audio_encoders import W2V_BERT, WHISPER, frame_count
 from .chat_text import AUDIO_PLACEHOLDER, ChatText, check_placeholders
 from .input_errors import InputError, first_line
 from .model_files import hub_revision
-from .ultravox_config import AUTO_MAP, UltravoxConfig, hub_options_of
+from .ultravox_config import ACCESS_OPTIONS, AUTO_MAP, UltravoxConfig, hub_options_of
 from .wandb_artifacts import local_source
 from .waveforms import SAMPLE_RATE, to_waveform
 
@@ -26,7 +26,7 @@ _CHUNK_SAMPLES = 30 * SAMPLE_RATE
 _MIN_WAV2VEC2_SAMPLES = 880
 
 
-def load_feature_extractor(config: UltravoxConfig) -> Any:
+def load_feature_extractor(config: UltravoxConfig, **access: Any) -> Any:
     source, audio_config = config.audio_model_id, config.audio_config
     if audio_config.model_type == WHISPER:
         return transformers.WhisperFeatureExtractor(feature_size=audio_config.num_mel_bins)
@@ -35,7 +35,7 @@ def load_feature_extractor(config: UltravoxConfig) -> Any:
         return transformers.SeamlessM4TFeatureExtractor() if bert else transformers.Wav2Vec2FeatureExtractor()
     try:
         revision = hub_revision(config.audio_model_revision)
-        return transformers.AutoFeatureExtractor.from_pretrained(source, revision=revision)
+        return transformers.AutoFeatureExtractor.from_pretrained(source, revision=revision, **access)
     except OSError as error:
         raise InputError(f"audio_model '{source}' has no preprocessor_config.json: {first_line(error)}") from error
 
@@ -66,28 +66,28 @@ class UltravoxProcessor(transformers.ProcessorMixin):
         return f"UltravoxProcessor({type(self.audio_processor).__name__}, {type(self.tokenizer).__name__})"
 
     @classmethod
-    def from_config(cls, config: UltravoxConfig) -> "UltravoxProcessor":
+    def from_config(cls, config: UltravoxConfig, **access: Any) -> "UltravoxProcessor":
         """The processor of a new model, from its backbones."""
         revision = hub_revision(config.text_model_revision)
-        tokenizer = load_tokenizer(str(config.text_model_id), config.text_config, revision=revision)
-        return cls(load_feature_extractor(config), tokenizer, config)
+        tokenizer = load_tokenizer(str(config.text_model_id), config.text_config, revision=revision, **access)
+        return cls(load_feature_extractor(config, **access), tokenizer, config)
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> "UltravoxProcessor":
         source, hub_options = local_source(str(pretrained_model_name_or_path)), hub_options_of(kwargs)
-        config = UltravoxConfig.read(source, **hub_options)
+        config, access = UltravoxConfig.read(source, **hub_options), hub_options_of(kwargs, ACCESS_OPTIONS)
 
         def holds(name: str) -> bool:
             return bool(cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub_options))
 
         if not holds("tokenizer_config.json") and config.text_model_id:
-            return cls.from_config(config)
+            return cls.from_config(config, **access)
         if config.format_version and holds("preprocessor_config.json"):
             stored = cached_file(source, "preprocessor_config.json", **hub_options)
             settings = json.loads(Path(str(stored)).read_bytes())
             extractor = getattr(transformers, settings["feature_extractor_type"]).from_dict(settings)
         else:
-            extractor = load_feature_extractor(config)
+            extractor = load_feature_extractor(config, **access)
         return cls(extractor, load_tokenizer(source, config.text_config, **hub_options), config)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
