@@ -128,3 +128,12 @@ def test_the_loop_guard_is_saved_with_the_model_and_applies_everywhere(family, r
         assert (len(set(itertools.pairwise(ids))) < len(ids) - 1) == repeats
         found = predicted(run, rows, tmp_path, "--eval_max_tokens", 100, "--eval_dataset_args.max_samples", 3, *flags)
         assert found[0]["prediction"] == pipe(clip, max_new_tokens=100, **options)
+
+
+def test_a_reference_line_that_no_row_allows_does_not_cost_the_scores(overfitted, tmp_path, log):
+    rows = [{"audio": row["audio"], "response": row["text"]} for row in spoken_rows(tmp_path, 2)]
+    manifest = write_rows(tmp_path / "rows.jsonl", rows)
+    predicted(overfitted[0], manifest, tmp_path / "out", "--eval_references", "llm")
+    results = json.loads((tmp_path / "out/results.json").read_text())[manifest]
+    assert results["samples"] == 2 and "references" not in results
+    assert "gets no llm line" in log.text

@@ -58,12 +58,18 @@ class Evaluator:
         elif "whisper" in self.references:
             config, device = self.answerer.processor.config, self.answerer.ranks.device
             data_type = str(config.dtype).removeprefix("torch.")
-            transcriber = Transcriber(str(config.audio_model_id), language_of(args), device.type, data_type)
+            transcriber = Transcriber(
+                str(config.audio_model_id), language_of(args), device.type, data_type, config.audio_model_revision
+            )
             respond = functools.partial(self._transcribe, transcriber)
             lines["whisper"] = self.answerer.answer(data_set, f"{name} with Whisper", respond)
         if "llm" in self.references:
             lines["llm"] = self.answerer.answer(data_set, f"{name} from text", self.respond, from_text=True)
-        return lines
+        for line, answers in lines.items():
+            if answers.skipped and not answers.answered:
+                example = answers.skipped[min(answers.skipped)]
+                log.warning("%s gets no %s line, as no row can be used for it. For example, %s", name, line, example)
+        return {line: answers for line, answers in lines.items() if answers.answered}
 
     def _score(self, data_set: DataSet, label: str, answers: Answers) -> tuple[dict[str, Any], Any]:
         if not answers.answered:

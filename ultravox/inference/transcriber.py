@@ -5,7 +5,7 @@ import transformers
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from ultravox.model.input_errors import InputError
-from ultravox.model.model_files import read_backbone_config
+from ultravox.model.model_files import hub_revision, read_backbone_config
 from ultravox.model.waveforms import SAMPLE_RATE
 from ultravox.runtime.hardware import choose_device, choose_dtype
 
@@ -20,13 +20,21 @@ def whisper_language(name: str | None) -> str | None:
 
 
 class Transcriber:
-    def __init__(self, source: str, language: str | None, device: str = "auto", data_type: str = "auto") -> None:
-        if (kind := read_backbone_config(source, "Whisper model").model_type) != "whisper":
+    def __init__(
+        self,
+        source: str,
+        language: str | None,
+        device: str = "auto",
+        data_type: str = "auto",
+        revision: str | None = None,
+    ) -> None:
+        if (kind := read_backbone_config(source, "Whisper model", revision).model_type) != "whisper":
             raise InputError(f"'{source}' is a {kind} model. Transcribing needs a Whisper model.")
         language, place = whisper_language(language), choose_device(device)
-        self.processor = transformers.WhisperProcessor.from_pretrained(source)
+        revision = hub_revision(revision) or "main"
+        self.processor = transformers.WhisperProcessor.from_pretrained(source, revision=revision)
         self.model = transformers.WhisperForConditionalGeneration.from_pretrained(
-            source, dtype=choose_dtype(data_type, place), device_map=place
+            source, revision=revision, dtype=choose_dtype(data_type, place), device_map=place
         )
         multilingual = getattr(self.model.generation_config, "is_multilingual", False)
         if not multilingual and language not in (None, "en"):
