@@ -8,6 +8,7 @@ from tests import runs
 from tests.recordings import manifest, read_rows, write_rows
 from ultravox.data.clips import Clip
 from ultravox.model.input_errors import InputError
+from ultravox.training.progress import Progress
 
 KEYS = runs.LORA | {
     "max_steps": 8,
@@ -125,6 +126,17 @@ def test_pruning_keeps_the_newest_and_the_best(varied_rows, tmp_path):
     best = min(validated, key=lambda line: line["val_loss"])["step"]
     assert best < 30
     assert {path.name for path in folder.glob("checkpoint-*")} == {f"checkpoint-{best}", "checkpoint-30"}
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_the_best_is_chosen_afresh_only_on_other_validation_data(changed, varied_rows, tmp_path):
+    rows = manifest(tmp_path / "data", 2)
+    keys = {"val_steps": 1, "save_steps": 1, "save_total_limit": 0, "lr": 0}
+    first = runs.train(tmp_path / "first", rows, val_sets=rows, **keys)
+    folder = cut_back(first, tmp_path / "run", 2)
+    runs.train(folder, rows, val_sets=varied_rows if changed else rows, **keys, resume=True)
+    progress = Progress.load(folder / "checkpoint-4")
+    assert (progress.best_step, progress.best_val_loss) == (3 if changed else 1, runs.figures(folder, "val_loss")[-1])
 
 
 @pytest.mark.parametrize("limit", [12_000, 40_000])

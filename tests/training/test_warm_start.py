@@ -115,3 +115,8 @@ def test_a_loaded_model_is_not_warmed_up(overfitted, tmp_path, log):
     run = runs.train(tmp_path, overfitted[1], model_load_dir=overfitted[0], alignment_config={"steps": 5, "weight": 1})
     assert runs.figures(run, "alignment_loss") == runs.figures(run, "ctc_loss") == []
     assert "The warm start is off" in log.text
+
+
+def test_a_weight_without_steps_is_reported(rows, tmp_path, log):
+    assert runs.figures(runs.train(tmp_path, rows, max_steps=1, alignment_config={"weight": 1}), "ctc_loss") == []
+    assert "alignment_config.weight is not used" in log.text

@@ -21,7 +21,7 @@ from ultravox.model.input_errors import InputError
 from ultravox.model.lora_adapters import is_adapter
 from ultravox.model.packed_layers import is_packed
 from ultravox.training.examples import ExampleMaker
-from ultravox.training.frozen_cache import FrozenCache
+from ultravox.training.frozen_cache import FrozenCache, entries_in
 from ultravox.training.session import Session
 from ultravox.training.settings import interval
 from ultravox.training.training_root import TrainingRoot
@@ -105,8 +105,9 @@ def plan_cache(session: Session, loaded: dict[str, Any], other_teacher: Backbone
     sizes = [[size * data_set.size for size in _bytes_per_row(data_set, maker, root)] for data_set in sets]
     frame_bytes, teacher_bytes = (sum(column) for column in zip(*sizes, strict=True))
     # Half of the free space is left alone, since checkpoints may need it.
-    held = sum(entry.stat().st_size for entry in folder.glob("??/*.safetensors"))
-    room = limit = min(limit, held + shutil.disk_usage(folder).free / 2)
+    room = limit = min(
+        limit, sum(status.st_size for _, status in entries_in(folder)) + shutil.disk_usage(folder).free / 2
+    )
     audio, text = backbones_of(root.model.config)
 
     def overlay(backbone: Backbone) -> dict[str, Any]:

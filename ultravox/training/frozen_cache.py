@@ -28,6 +28,12 @@ def group_sizes(device: torch.device) -> tuple[int, int]:
     return (32, 64) if device.type == "cuda" else (8, 16)
 
 
+def entries_in(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    for path in folder.glob("??/" + "?" * 64 + ".*"):
+        with contextlib.suppress(FileNotFoundError):  # another run may be pruning
+            yield path, path.stat()
+
+
 @dataclass(frozen=True)
 class FrozenCache:
     """An identity names all that an output depends on besides its input. None turns that half of the cache off."""
@@ -90,14 +96,13 @@ class FrozenCache:
     def make_room(self, wanted: set[str], new_bytes: float, limit: float) -> float:
         """Delete the longest unused entries, other than `wanted`, until `new_bytes` fit. Returns the room left."""
         used, others = 0, []
-        for path in self.folder.glob("??/" + "?" * 64 + ".*"):
-            with contextlib.suppress(FileNotFoundError):  # another run may be pruning too
-                status = path.stat()
-                used += status.st_size
-                if path.name.removesuffix(_SUFFIX) in wanted:
+        for path, status in entries_in(self.folder):
+            used += status.st_size
+            if path.name.removesuffix(_SUFFIX) in wanted:
+                with contextlib.suppress(FileNotFoundError):
                     os.utime(path)
-                else:
-                    others.append((status.st_mtime, status.st_size, path))
+            else:
+                others.append((status.st_mtime, status.st_size, path))
         for _, size, path in sorted(others):
             if used + new_bytes <= limit:
                 break

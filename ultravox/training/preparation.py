@@ -93,6 +93,8 @@ def _identity(settings: TrainSettings, setup: ModelSetup, mix: Mix | None, steps
 def _warm_start_vocabulary(settings: TrainSettings, chat: ChatText, sets: list[DataSet]) -> Vocabulary | None:
     if settings.alignment_config.steps and settings.model_load_dir:
         log.info("The warm start is off, as the projector comes from model_load_dir.")
+    if settings.alignment_config.weight and not settings.alignment_config.steps:
+        log.warning("alignment_config.weight is not used, as alignment_config.steps is 0.")
     if not settings.warms_up:
         return None
     if len((vocabulary := Vocabulary(chat, sets)).ids) > 1:

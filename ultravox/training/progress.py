@@ -2,9 +2,12 @@
 
 import dataclasses
 import json
+import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+log = logging.getLogger(__name__)
 
 PROGRESS_FILE = "progress.json"
 
@@ -24,8 +27,16 @@ class Progress:
     non_finite_streak: int = 0
     best_val_loss: float | None = None
     best_step: int | None = None
+    # What best_val_loss was measured on. A resumed run may change that.
+    val_sets: list[str] | None = None
     alignment_step: int = 0
     alignment_skipped: int = 0
+
+    def validate_on(self, val_sets: list[str]) -> None:
+        if self.val_sets not in (None, val_sets):
+            log.info("The validation data has changed, so the best checkpoint is chosen afresh from here on.")
+            self.best_val_loss = self.best_step = None
+        self.val_sets = val_sets
 
     def save(self, folder: Path) -> None:
         (folder / PROGRESS_FILE).write_text(json.dumps(dataclasses.asdict(self), indent=1))

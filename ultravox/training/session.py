@@ -19,7 +19,7 @@ from ultravox.runtime.ranks import Ranks
 from ultravox.training.batches import RankBatch
 from ultravox.training.examples import ExampleMaker
 from ultravox.training.gradients import FLOAT16_LOSS_SCALE, finish_gradients
-from ultravox.training.preparation import Preparation
+from ultravox.training.preparation import Preparation, data_identity
 from ultravox.training.progress import Progress
 from ultravox.training.progress_bar import ProgressBar
 from ultravox.training.reporting import Reporter
@@ -143,11 +143,8 @@ class Session:
         release_gathered(self.root)
         log.info("Validation loss at step %d: %.4f", progress.step, figures["val_loss"])
         self.report(figures)
-        if (
-            progress.step
-            and self.settings.save_steps
-            and figures["val_loss"] < (progress.best_val_loss or float("inf"))
-        ):
+        best = float("inf") if progress.best_val_loss is None else progress.best_val_loss
+        if progress.step and self.settings.save_steps and figures["val_loss"] < best:
             progress.best_val_loss, progress.best_step = figures["val_loss"], progress.step
         return figures
 
@@ -177,6 +174,7 @@ def start_session(
         )
         batch_size = settings.val_batch_size or settings.batch_size
         validator = Validator(prepared.val_sets, plain, runner, batch_size, prepared.workers)
+        progress.validate_on([data_identity(data_set) for data_set in prepared.val_sets])
     if ranks.is_first:
         mark_started(folder, prepared.identity, settings)
         reporter = Reporter(settings, folder, progress)
