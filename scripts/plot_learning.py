@@ -17,10 +17,9 @@ from ultravox import evaluate
 def scores(model: Path, manifest: str, *flags: str) -> dict[str, Any]:
     """Kept in the model's folder, since scoring takes minutes and a plot is often drawn again."""
     results = model / "plotted" / "results.json"
-    if not results.exists():
+    if not results.exists() or manifest not in json.loads(results.read_text()):
         evaluate.main(["--model", str(model), "--eval_sets", manifest, "--output_dir", str(results.parent), *flags])
-    (scored,) = json.loads(results.read_text()).values()
-    return scored
+    return json.loads(results.read_text())[manifest]
 
 
 def minutes_and_wers(run: Path, manifest: str) -> list[tuple[float, float]]:

@@ -17,8 +17,7 @@ from ultravox.publishing.hub_upload import claim_repository, upload
 from ultravox.publishing.merging import check_averaging, load_as_stored, load_merged
 from ultravox.publishing.model_card import render_card
 from ultravox.publishing.settings import ExportSettings
-from ultravox.runtime.durable_files import PARTIAL_SUFFIX, explained_write_errors, flush_to_disk, remove
-from ultravox.runtime.journal import journal
+from ultravox.runtime.durable_files import PARTIAL_SUFFIX, explained_write_errors, flush_to_disk, open_locked, remove
 from ultravox.training.quantization import check_quantizable
 
 log = logging.getLogger(__name__)
@@ -61,8 +60,10 @@ def export(settings: ExportSettings) -> None:
     with contextlib.ExitStack() as stack:
         target = folder or Path(stack.enter_context(tempfile.TemporaryDirectory()), "export")
         partial = target.with_name(target.name + PARTIAL_SUFFIX)
-        # An empty journal, for its lock: only then is a partial folder known to be a killed export's.
-        stack.enter_context(journal(partial.with_name(partial.name + "-lock"), identity=None))
+        # Only with the lock is a partial folder known to be a killed export's.
+        lock = partial.with_name(partial.name + "-lock")
+        stack.enter_context(open_locked(lock))
+        stack.callback(remove, lock)
         remove(partial)
         stack.callback(remove, partial)
         with explained_write_errors(partial):

@@ -1,10 +1,12 @@
 """Writes that survive a kill or a power cut: a file or folder is whole or absent."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from ultravox.model.input_errors import InputError
 
@@ -36,6 +38,19 @@ def write_atomically(path: Path, text: str | Iterable[str]) -> None:
             file.writelines([text] if isinstance(text, str) else text)
         flush_to_disk(partial)
         partial.replace(path)
+
+
+def open_locked(path: Path) -> BinaryIO:
+    """For reading and appending. No other command can open it so until it is closed, or this process dies."""
+    with explained_write_errors(path, discard=False):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("a+b")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError as error:
+        file.close()
+        raise InputError(f"Another command is writing {path}. Wait for it, or choose another output.") from error
+    return file
 
 
 def remove(path: Path) -> None:

@@ -1,7 +1,6 @@
 """Records finished batches of a long job, so that the same command continues after a kill."""
 
 import contextlib
-import fcntl
 import json
 import logging
 from collections.abc import Callable, Iterator
@@ -11,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ultravox.model.input_errors import InputError
-from ultravox.runtime.durable_files import explained_write_errors
+from ultravox.runtime.durable_files import explained_write_errors, open_locked
 
 log = logging.getLogger(__name__)
 
@@ -22,13 +21,7 @@ class Journal:
     def __init__(self, path: Path, identity: Any) -> None:
         self.path, self.batches_done = path, 0
         header = json.dumps(identity, sort_keys=True, default=str).encode() + b"\n"
-        with explained_write_errors(path, discard=False):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = path.open("a+b")
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise InputError(f"Another command is writing {path}. Wait for it, or choose another output.") from error
+        self._file = open_locked(path)
         self._file.seek(0)
         first, *sizes = [self._file.readline(), *(len(line) for line in self._file if line.endswith(b"\n"))]
         if first != header and sizes:

@@ -105,9 +105,8 @@ def plan_cache(session: Session, loaded: dict[str, Any], other_teacher: Backbone
     sizes = [[size * data_set.size for size in _bytes_per_row(data_set, maker, root)] for data_set in sets]
     frame_bytes, teacher_bytes = (sum(column) for column in zip(*sizes, strict=True))
     # Half of the free space is left alone, since checkpoints may need it.
-    room = limit = min(
-        limit, sum(status.st_size for _, status in entries_in(folder)) + shutil.disk_usage(folder).free / 2
-    )
+    held = sum(status.st_size for _, status in entries_in(folder))
+    room = limit = min(limit, held + shutil.disk_usage(folder).free / 2)
     audio, text = backbones_of(root.model.config)
 
     def overlay(backbone: Backbone) -> dict[str, Any]:

@@ -4,7 +4,6 @@ transformers' loader is used for its knowledge of each family's stored names, an
 finds. Its names are private, which is one reason that pyproject.toml bounds the version.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,17 +17,7 @@ from ultravox.model.backbones import Backbone
 from ultravox.model.layer_lists import quantized_linears
 from ultravox.model.lora_adapters import plain_name
 from ultravox.model.packed_layers import is_packed, packed_layer, stored_key
-from ultravox.training.sharding import own_rows
-
-
-def _replace_parameters(model: nn.Module, replace: Callable[[str, Any], torch.Tensor]) -> None:
-    """Tied parameters stay tied."""
-    replaced: dict[int, tuple[nn.Parameter, nn.Parameter]] = {}
-    for name, weight in list(model.named_parameters(remove_duplicate=False)):
-        if id(weight) not in replaced:
-            replaced[id(weight)] = weight, nn.Parameter(replace(name, weight), weight.requires_grad)
-        owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, replaced[id(weight)][1])
+from ultravox.training.sharding import own_rows, replace_parameters
 
 
 def _take_packed_layers(
@@ -61,7 +50,7 @@ def load_shards(
     backbone.read_generation_config(model)
     packed, shards = _take_packed_layers(model, backbone, stored, mesh, device)
     placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
-    _replace_parameters(model, lambda _, weight: distribute_tensor(weight.data, mesh, placements, src_data_rank=None))
+    replace_parameters(model, lambda _, weight: distribute_tensor(weight.data, mesh, placements, src_data_rank=None))
     options = LoadStateDictConfig(
         pretrained_model_name_or_path=backbone.source,
         device_map={"": device},
@@ -72,7 +61,7 @@ def load_shards(
     report, _ = model._load_pretrained_model(model, stored, None, options)
     backbone.check_complete(model._finalize_model_loading(model, options, report).missing_keys)
     shards |= {name: weight.detach().to_local() for name, weight in model.named_parameters(remove_duplicate=False)}
-    _replace_parameters(model, lambda _, weight: torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+    replace_parameters(model, lambda _, weight: torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
     for name, layer in packed.items():
         model.set_submodule(name, layer)
     return model.requires_grad_(False), shards
@@ -89,7 +78,7 @@ def install_shards(root: nn.Module, shards: dict[str, torch.Tensor], device: tor
         layout: dict[str, Any] = {"shape": weight.shape, "stride": weight.stride()}
         return DTensor.from_local(local.to(weight.dtype), weight.device_mesh, weight.placements, **layout)
 
-    _replace_parameters(root, stored)
+    replace_parameters(root, stored)
     shards.clear()
     # FSDP adopts replaced parameters in this call's hook, which it installs for loading into a meta model.
     root.load_state_dict({}, strict=False)

@@ -1,6 +1,7 @@
 """Applies FSDP2 to the training root from outside."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -83,3 +84,13 @@ def assign(weight: torch.Tensor, value: Any) -> None:
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def replace_parameters(model: nn.Module, replace: Callable[[str, Any], torch.Tensor]) -> None:
+    """Tied parameters stay tied."""
+    replaced: dict[int, tuple[nn.Parameter, nn.Parameter]] = {}
+    for name, weight in list(model.named_parameters(remove_duplicate=False)):
+        if id(weight) not in replaced:
+            replaced[id(weight)] = weight, nn.Parameter(replace(name, weight), weight.requires_grad)
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, replaced[id(weight)][1])

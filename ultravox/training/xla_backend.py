@@ -13,7 +13,7 @@ from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.llm_families import FAMILIES, packed_family
 from ultravox.training.settings import TrainSettings
-from ultravox.training.sharding import layers_to_wrap
+from ultravox.training.sharding import layers_to_wrap, replace_parameters
 from ultravox.training.step import StepRunner
 from ultravox.training.xla_root import XlaRoot
 
@@ -66,14 +66,11 @@ def shard_on_xla(root: Any, device: torch.device, batch_size: int) -> None:
     def split_output(_layer: Any, _inputs: Any, output: torch.Tensor) -> None:
         split(output)
 
-    moved: dict[int, tuple[torch.Tensor, torch.nn.Parameter]] = {}
+    # Not `root.to`, which would untie tied weights.
+    replace_parameters(root, lambda _, weight: weight.detach().to(device))
+    for weight in root.parameters():
+        split(weight)
     for module in root.modules():
-        # Not `root.to`, which would untie tied weights.
-        for name, weight in list(module.named_parameters(recurse=False)):
-            if id(weight) not in moved:
-                moved[id(weight)] = weight, torch.nn.Parameter(weight.detach().to(device), weight.requires_grad)
-                split(moved[id(weight)][1])
-            setattr(module, name, moved[id(weight)][1])
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, buffer.to(device))
     layers = layers_to_wrap(root)
