@@ -12,7 +12,7 @@ from ultravox.inference.settings import DemoSettings, InferSettings
 from ultravox.plan import PlanSettings
 from ultravox.preparing.settings import TASKS
 from ultravox.publishing.settings import ExportSettings
-from ultravox.training.settings import TrainSettings
+from ultravox.training.setup.settings import TrainSettings
 
 PAGE = Path(__file__).parents[1] / "docs" / "keys.md"
 _INTRODUCTION = """# Keys

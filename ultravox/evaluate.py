@@ -10,7 +10,7 @@ from ultravox.cli.processes import processes_to_start
 from ultravox.cli.terminal import heavy_imports, run_command
 from ultravox.cli.typed_values import convert
 from ultravox.evaluation.settings import EvaluateSettings
-from ultravox.training.settings import TrainSettings
+from ultravox.training.setup.settings import TrainSettings
 
 
 def main(argv: Sequence[str]) -> int:

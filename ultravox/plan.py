@@ -10,8 +10,8 @@ from ultravox.cli.terminal import heavy_imports, run_command
 from ultravox.cli.typed_values import convert
 from ultravox.cli.value_checks import at_least
 from ultravox.cli.yaml_files import merge
-from ultravox.training.demo import DEMO_SETTINGS, asks_for_demo
-from ultravox.training.settings import TrainSettings
+from ultravox.training.setup.demo import DEMO_SETTINGS, asks_for_demo
+from ultravox.training.setup.settings import TrainSettings
 
 
 @dataclass
@@ -31,7 +31,7 @@ def main(argv: Sequence[str]) -> None:
     processes = settings.num_processes or processes_to_start(settings.backend, None, settings.device)
 
     with heavy_imports():
-        from ultravox.training.planning import describe_run
+        from ultravox.planning.description import describe_run
 
     print(describe_run(settings, processes, settings.device_memory_gb))
 

@@ -14,8 +14,8 @@ from ultravox.cli.terminal import heavy_imports, run_command
 from ultravox.cli.typed_values import convert
 from ultravox.cli.yaml_files import merge
 from ultravox.model.input_errors import InputError
-from ultravox.training.demo import DEMO_SETTINGS, asks_for_demo, describe_result
-from ultravox.training.settings import TrainSettings
+from ultravox.training.setup.demo import DEMO_SETTINGS, asks_for_demo, describe_result
+from ultravox.training.setup.settings import TrainSettings
 
 log = logging.getLogger("ultravox.train")  # __name__ may be __main__
 

@@ -10,7 +10,7 @@ from tests.recordings import spoken_rows, write_rows
 from ultravox.__main__ import COMMANDS, dispatch
 from ultravox.cli.terminal import run_command
 from ultravox.train import main, read_settings
-from ultravox.training.settings import TrainSettings
+from ultravox.training.setup.settings import TrainSettings
 
 
 def test_later_files_override_earlier_ones_and_flags_override_files(tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests import runs
-from ultravox.training import checkpoints
+from ultravox.training.checkpoints import sealing
 
 
 @pytest.mark.parametrize("version", ["v1"])
@@ -17,10 +17,10 @@ def test_a_stored_export_checkpoint_and_packed_set_give_the_losses_that_they_gav
     keys = {"model_load_dir": sample / "export", "save_steps": 2, "text_model_lora_config": {"r": 2}}
     assert runs.figures(runs.train(tmp_path / "fresh", sample / "packed", **keys)) == pytest.approx(wanted, abs=1e-3)
 
-    assert checkpoints.find_damage(sample / "checkpoint-2") is None
+    assert sealing.find_damage(sample / "checkpoint-2") is None
     partial = shutil.copytree(sample / "checkpoint-2", tmp_path / "resumed/checkpoint-2.partial")
-    (partial / checkpoints.CONTENTS_FILE).unlink()
+    (partial / sealing.CONTENTS_FILE).unlink()
     (partial / "progress.json").write_text((partial / "progress.json").read_text().replace("SAMPLE", str(sample)))
-    checkpoints.seal(partial)
+    sealing.seal(partial)
     resumed = runs.train(tmp_path / "resumed", sample / "packed", **keys, resume=True)
     assert runs.figures(resumed) == pytest.approx(wanted[2:], abs=1e-3)

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from torch.distributed.tensor import DTensor
 
+from ultravox.engine.sharding import build_mesh
 from ultravox.runtime.ranks import join_ranks
 from ultravox.train import read_settings
-from ultravox.training.assembly import assemble
-from ultravox.training.preparation import prepare
-from ultravox.training.sharding import build_mesh
-from ultravox.training.weight_writing import write_weights
+from ultravox.training.checkpoints.weight_writing import write_weights
+from ultravox.training.setup.assembly import assemble
+from ultravox.training.setup.preparation import prepare
 
 if __name__ == "__main__":
     settings, ranks = read_settings(sys.argv[1:])[0], join_ranks("cpu")

@@ -13,9 +13,9 @@ from tests.recordings import read_rows, write_rows
 from ultravox.model.input_errors import InputError
 from ultravox.runtime.ranks import Ranks
 from ultravox.train import main, read_settings
-from ultravox.training import losses
-from ultravox.training.preparation import prepare
-from ultravox.training.training_root import TrainingRoot
+from ultravox.training.objectives import losses
+from ultravox.training.objectives.root import TrainingRoot
+from ultravox.training.setup.preparation import prepare
 
 
 def with_shuffled_clips(manifest, path):

@@ -13,7 +13,7 @@ import pytest
 from tests import runs, tiny_models
 from tests.recordings import manifest, spoken_rows
 from tests.training import kills
-from ultravox.training import checkpoints
+from ultravox.training.checkpoints import sealing
 
 pytestmark = pytest.mark.skipif(not os.environ.get("ULTRAVOX_TEST_LONG"), reason="ULTRAVOX_TEST_LONG is not set")
 
@@ -78,10 +78,10 @@ def test_a_million_rows_start_and_resume_within_30_seconds_and_500_mb(suffix, tm
         costs[count] = round(seconds, 1), round(line["peak_memory_mb"])
     # Move the checkpoint to row 900,000, which no test can wait for.
     partial = next(tmp_path.glob("1000000/checkpoint-*")).rename(tmp_path / "1000000/checkpoint-112500.partial")
-    (partial / checkpoints.CONTENTS_FILE).unlink()
+    (partial / sealing.CONTENTS_FILE).unlink()
     for name, key in (("progress.json", "step"), ("trainer_state.json", "global_step")):
         (partial / name).write_text(json.dumps(json.loads((partial / name).read_text()) | {key: 112_500}))
-    checkpoints.seal(partial)
+    sealing.seal(partial)
     line, seconds = first_step(words, tmp_path / "1000000")
     print(f"{suffix}: (seconds, MiB) by rows {costs}; resumed in {seconds:.1f} s")
     assert line["step"] == 112_501

@@ -16,10 +16,10 @@ from tests.model.test_saving import answer_without_this_package, logits
 from tests.publishing.test_export import exported
 from tests.recordings import read_rows
 from tests.reference import loss_and_gradients
-from tests.training.test_exactness import SGD
+from tests.training.objectives.test_exactness import SGD
 from ultravox import UltravoxModel, plan
 from ultravox.model.lora_adapters import add_lora
-from ultravox.model.packed_layers import IntLinear
+from ultravox.model.quantized_layers import IntLinear
 from ultravox.model.rounded_layers import RoundedLinear, round_to_integers, rounded
 
 CASES = list(itertools.product(("ce", "kl"), ("none", "nf4", "qat")))

@@ -17,8 +17,8 @@ from ultravox.data.tokenization import AUDIO_ID, END_OF_TURN, TokenSequence
 from ultravox.model.audio_encoders import encode_chunks
 from ultravox.model.ultravox_model import UltravoxModel
 from ultravox.runtime.ranks import Ranks
-from ultravox.training.batches import Example
-from ultravox.training.training_root import TrainingRoot
+from ultravox.training.batching.batches import Example
+from ultravox.training.objectives.root import TrainingRoot
 
 
 class BaselineRoot(TrainingRoot):

@@ -12,18 +12,18 @@ from ultravox.benchmark.stock_qlora import stock_qlora_root
 from ultravox.benchmark.timeline import Timeline, figures, operations_per_row
 from ultravox.cli.typed_values import convert
 from ultravox.cli.yaml_files import merge, read_yaml
+from ultravox.engine.sharding import build_mesh
 from ultravox.model.input_errors import InputError
-from ultravox.model.packed_layers import NF4, QAT
+from ultravox.model.quantized_layers import NF4, QAT
 from ultravox.runtime.hardware import choose_device, tune_allocator
 from ultravox.runtime.ranks import Ranks, join_ranks
-from ultravox.training.assembly import assemble
-from ultravox.training.model_sizes import empty_model
-from ultravox.training.preparation import Preparation, prepare
-from ultravox.training.reporting import METRICS_FILE
+from ultravox.training.reporting.reporter import METRICS_FILE
 from ultravox.training.run import train
-from ultravox.training.settings import TrainSettings
-from ultravox.training.sharding import build_mesh
-from ultravox.training.trainable import mark_trainable
+from ultravox.training.setup.assembly import assemble
+from ultravox.training.setup.model_sizes import empty_model
+from ultravox.training.setup.preparation import Preparation, prepare
+from ultravox.training.setup.settings import TrainSettings
+from ultravox.training.setup.trainable import mark_trainable
 
 
 def _time_fast(settings: TrainSettings, ranks: Ranks) -> tuple[Timeline, bool]:

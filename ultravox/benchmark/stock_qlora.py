@@ -8,14 +8,14 @@ import transformers
 from torch.distributed.device_mesh import DeviceMesh
 
 from ultravox.benchmark.baseline import BaselineRoot
+from ultravox.engine.sharding import shard
 from ultravox.model.backbones import backbones_of
 from ultravox.model.input_errors import InputError
 from ultravox.model.ultravox_model import UltravoxModel
-from ultravox.training.assembly import set_starting_values
-from ultravox.training.model_setup import ModelSetup
-from ultravox.training.settings import TrainSettings
-from ultravox.training.sharding import shard
-from ultravox.training.trainable import mark_trainable
+from ultravox.training.setup.assembly import set_starting_values
+from ultravox.training.setup.model_setup import ModelSetup
+from ultravox.training.setup.settings import TrainSettings
+from ultravox.training.setup.trainable import mark_trainable
 
 _STOCK_GROUP_SIZE = 64
 

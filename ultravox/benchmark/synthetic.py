@@ -18,15 +18,15 @@ from ultravox.cli.typed_values import convert
 from ultravox.data.prefetch import prefetch
 from ultravox.data.settings import DISTILLATION, loss_name
 from ultravox.data.tokenization import AUDIO_ID, END_OF_TURN, LOSS, TokenizedChat, TokenSequence
+from ultravox.engine.compiling import compile_layers
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.model.ultravox_model import UltravoxModel
 from ultravox.runtime.hardware import choose_device, choose_dtype, tune_allocator
 from ultravox.runtime.ranks import Ranks
-from ultravox.training.batches import AudioChunk, Collator, Example, RankBatch
-from ultravox.training.compiling import compile_layers
-from ultravox.training.frozen_cache import FrozenCache, group_sizes
+from ultravox.training.batching.batches import AudioChunk, Collator, Example, RankBatch
+from ultravox.training.cache.store import FrozenCache, group_sizes
+from ultravox.training.objectives.root import TrainingRoot
 from ultravox.training.step import Share, StepRunner
-from ultravox.training.training_root import TrainingRoot
 
 # The deciles of clip length in a sample of LibriSpeech's training clips, in seconds.
 _LIBRISPEECH_DECILES = [2.0, 6.2, 9.9, 12.2, 13.2, 13.9, 14.4, 14.9, 15.3, 15.7, 17.3]

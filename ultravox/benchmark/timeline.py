@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from ultravox.engine.packing import shared_prefixes
 from ultravox.runtime.hardware import peak_memory_mb
 from ultravox.runtime.ranks import Ranks
-from ultravox.training.batches import Example
-from ultravox.training.model_sizes import count
-from ultravox.training.packing import shared_prefixes
+from ultravox.training.batching.batches import Example
+from ultravox.training.setup.model_sizes import count
 
 
 @dataclass

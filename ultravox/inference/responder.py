@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ultravox.inference.decoding import Decoding
+from ultravox.engine.decoding import Decoding
 from ultravox.model.chat_text import DEFAULT_PROMPT, Message
 from ultravox.model.ultravox_processing import UltravoxProcessor
 

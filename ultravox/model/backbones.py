@@ -14,7 +14,7 @@ from .audio_encoders import WHISPER
 from .input_errors import InputError, first_line
 from .layer_lists import quantized_linears
 from .model_files import check_revision, hub_revision, open_weights
-from .packed_layers import is_packed, packed_layer, stored_key
+from .quantized_layers import is_packed, packed_layer, stored_key
 from .ultravox_config import UltravoxConfig, hub_options_of
 
 _RANDOM_RATE = re.compile(r"dropout|layerdrop|pdrop|mask_(time|feature)_prob|jitter_noise")

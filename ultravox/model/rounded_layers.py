@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from .input_errors import require
-from .packed_layers import SCALE_DTYPE, in_compute_dtype, in_whole_groups, scaled
+from .quantized_layers import SCALE_DTYPE, in_compute_dtype, in_whole_groups, scaled
 
 
 def round_to_integers(weight: torch.Tensor, bits: int, group_size: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -20,8 +20,8 @@ from .layer_lists import quantized_linears
 from .loop_guard import LoopGuard
 from .lora_adapters import add_lora, has_lora, is_adapter, peft_name, plain_name
 from .model_files import open_weights
-from .packed_layers import QAT
 from .projector import UltravoxProjector
+from .quantized_layers import QAT
 from .rounded_layers import RoundedLinear, rounding_once
 from .ultravox_config import ACCESS_OPTIONS, UltravoxConfig, hub_options_of
 from .wandb_artifacts import local_source

@@ -21,10 +21,10 @@ from ultravox.model.waveforms import SAMPLE_RATE, open_audio
 from ultravox.preparing.jobs import write_jsonl
 from ultravox.preparing.settings import CheckSettings
 from ultravox.runtime.journal import journal
-from ultravox.training.batches import Collator
-from ultravox.training.demo import DEMO_SETTINGS
-from ultravox.training.examples import ExampleMaker
-from ultravox.training.model_setup import set_up_model, set_up_processor
+from ultravox.training.batching.batches import Collator
+from ultravox.training.batching.examples import ExampleMaker
+from ultravox.training.setup.demo import DEMO_SETTINGS
+from ultravox.training.setup.model_setup import set_up_model, set_up_processor
 
 log = logging.getLogger(__name__)
 

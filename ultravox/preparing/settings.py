@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ultravox.cli.layered_settings import structured
 from ultravox.data.settings import SetChoice, SetEntry
-from ultravox.training.settings import TrainSettings
+from ultravox.training.setup.settings import TrainSettings
 
 
 @dataclass

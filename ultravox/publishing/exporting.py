@@ -18,7 +18,7 @@ from ultravox.publishing.merging import check_averaging, load_as_stored, load_me
 from ultravox.publishing.model_card import render_card
 from ultravox.publishing.settings import ExportSettings
 from ultravox.runtime.durable_files import PARTIAL_SUFFIX, explained_write_errors, flush_to_disk, open_locked, remove
-from ultravox.training.quantization import check_quantizable
+from ultravox.training.setup.quantization import check_quantizable
 
 log = logging.getLogger(__name__)
 

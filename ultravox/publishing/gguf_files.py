@@ -8,14 +8,14 @@ import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ultravox.data.tokenization import ChatTokenizer
+from ultravox.engine.llm_families import FAMILIES
 from ultravox.model.input_errors import InputError, require
-from ultravox.model.packed_layers import IntLinear
+from ultravox.model.quantized_layers import IntLinear
 from ultravox.model.ultravox_model import UltravoxModel
 from ultravox.model.ultravox_processing import UltravoxProcessor
 from ultravox.publishing.folders import check_plain_whisper
 from ultravox.publishing.gguf_vocabulary import add_vocabulary, splitter_name
 from ultravox.publishing.gguf_widening import runnable_width, widened_tensors
-from ultravox.training.llm_families import FAMILIES
 
 log = logging.getLogger(__name__)
 

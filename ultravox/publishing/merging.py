@@ -8,7 +8,7 @@ from torch import nn
 from ultravox.model.input_errors import InputError
 from ultravox.model.lora_adapters import is_adapter, plain_name
 from ultravox.model.model_files import open_weights
-from ultravox.model.packed_layers import PackedLinear
+from ultravox.model.quantized_layers import PackedLinear
 from ultravox.model.rounded_layers import RoundedLinear
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.model.ultravox_model import UltravoxModel

@@ -16,7 +16,7 @@ from ultravox.model.input_errors import InputError
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.model.wandb_artifacts import local_source
 from ultravox.publishing.settings import ExportSettings
-from ultravox.training.run_folder import RESULT_KEYS, SETTINGS_FILE
+from ultravox.training.checkpoints.run_folder import RESULT_KEYS, SETTINGS_FILE
 
 _RUN_LENGTH_KEYS = ("batch_size", "grad_accum_steps", "num_processes", "max_steps", "num_epochs")
 _HUB_ID = re.compile(r"\w[\w.-]*/(?!.*\.[a-z]+$)[\w.-]+", re.IGNORECASE)  # unlike data/train.jsonl

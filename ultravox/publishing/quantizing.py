@@ -5,12 +5,12 @@ from typing import Any
 
 from ultravox.model.layer_lists import quantized_linears
 from ultravox.model.lora_adapters import has_lora
-from ultravox.model.packed_layers import INTEGERS, QAT, IntLinear
+from ultravox.model.quantized_layers import INTEGERS, QAT, IntLinear
 from ultravox.model.rounded_layers import round_to_integers, rounded
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.model.ultravox_model import UltravoxModel
 from ultravox.publishing.settings import ExportSettings
-from ultravox.training.feature_settings import INTEGER_GROUP_SIZE
+from ultravox.training.setup.feature_settings import INTEGER_GROUP_SIZE
 
 log = logging.getLogger(__name__)
 

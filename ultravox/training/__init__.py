@@ -1,1 +1,1 @@
-"""The trainer, its packed forward, caches, sharding and checkpoints."""
+"""A training run. Start at run.py, which names its phases, and step.py, which holds one step."""

@@ -5,9 +5,9 @@ import math
 
 import torch
 
+from ultravox.engine.sharding import whole
 from ultravox.model.input_errors import InputError
-from ultravox.training.progress import Progress
-from ultravox.training.sharding import whole
+from ultravox.training.checkpoints.progress import Progress
 
 log = logging.getLogger(__name__)
 

@@ -10,30 +10,30 @@ from typing import Any
 
 import torch
 
+from ultravox.engine.compiling import compile_layers
+from ultravox.engine.sharding import build_mesh, held_share, release_gathered
 from ultravox.model.input_errors import InputError
+from ultravox.planning.description import explained_memory_errors
 from ultravox.runtime.durable_files import remove
 from ultravox.runtime.hardware import choose_device, tune_allocator
 from ultravox.runtime.ranks import Ranks, join_ranks
-from ultravox.training import checkpoints, run_folder, saving
-from ultravox.training.alignment import Aligner
-from ultravox.training.assembly import assemble
-from ultravox.training.cache_filling import CacheFiller
-from ultravox.training.cache_policy import plan_cache
-from ultravox.training.compiling import compile_layers
-from ultravox.training.model_sizes import count
-from ultravox.training.planning import explained_memory_errors
-from ultravox.training.preparation import Preparation, prepare
-from ultravox.training.reporting import METRICS_FILE, before_and_after, check_reporters, read_history
+from ultravox.training.cache.filling import CacheFiller
+from ultravox.training.cache.policy import plan_cache
+from ultravox.training.checkpoints import run_folder, saving, sealing
+from ultravox.training.objectives.alignment import Aligner
+from ultravox.training.objectives.root import TrainingRoot
+from ultravox.training.objectives.warm_start import WarmStart
+from ultravox.training.objectives.xla_root import XlaRoot
+from ultravox.training.reporting.reporter import METRICS_FILE, before_and_after, check_reporters, read_history
 from ultravox.training.scoring import score_model
 from ultravox.training.session import Session, StopRequest, start_session
-from ultravox.training.settings import TrainSettings
-from ultravox.training.sharding import build_mesh, held_share, release_gathered
+from ultravox.training.setup.assembly import assemble
+from ultravox.training.setup.model_sizes import count
+from ultravox.training.setup.preparation import Preparation, prepare
+from ultravox.training.setup.settings import TrainSettings
 from ultravox.training.step import StepRunner
 from ultravox.training.trainer import UltravoxTrainer, check_schedule
-from ultravox.training.training_root import TrainingRoot
-from ultravox.training.warm_start import WarmStart
 from ultravox.training.xla_backend import XlaStepRunner, join_xla, shard_on_xla
-from ultravox.training.xla_root import XlaRoot
 
 log = logging.getLogger(__name__)
 
@@ -149,7 +149,7 @@ def _carry_out(session: Session, prepared: Preparation, checkpoint: Path | None)
         log.info("Stopped by SIGTERM at step %d, with no work lost. Continue with --resume.", progress.step)
         return STOPPED_STATUS
     trainer.save_model()
-    for saved in session.folder.glob(f"{checkpoints.WARM_START}-*") if ranks.is_first else []:
+    for saved in session.folder.glob(f"{sealing.WARM_START}-*") if ranks.is_first else []:
         remove(saved)
     if session.skips.rows:
         log.warning("%d row(s) could not be used. They are listed in %s.", len(session.skips.rows), session.skips.path)

@@ -9,10 +9,12 @@ from typing import Any
 from ultravox.data.augmentation import read_augmentations
 from ultravox.data.data_set import DataSet
 from ultravox.data.opening import open_sets
+from ultravox.engine.decoding import Decoding
+from ultravox.engine.generation import generate
+from ultravox.engine.sharding import build_mesh, release_gathered
 from ultravox.evaluation.answering import Answerer
 from ultravox.evaluation.scoring import Evaluator, check_scoring
 from ultravox.evaluation.settings import EvaluateSettings
-from ultravox.inference.decoding import Decoding
 from ultravox.inference.responder import Responder
 from ultravox.model.model_files import current_revision
 from ultravox.model.ultravox_processing import UltravoxProcessor
@@ -20,14 +22,12 @@ from ultravox.runtime.durable_files import make_output_folder
 from ultravox.runtime.hardware import choose_device, choose_dtype, tune_allocator
 from ultravox.runtime.journal import Journal, journal
 from ultravox.runtime.ranks import Ranks, join_ranks
-from ultravox.training.assembly import assemble
-from ultravox.training.generation import generate
-from ultravox.training.model_setup import set_up_model, set_up_processor
-from ultravox.training.preparation import data_identity
-from ultravox.training.reporting import read_history
-from ultravox.training.settings import TrainSettings
-from ultravox.training.sharding import build_mesh, release_gathered
-from ultravox.training.training_root import TrainingRoot
+from ultravox.training.objectives.root import TrainingRoot
+from ultravox.training.reporting.reporter import read_history
+from ultravox.training.setup.assembly import assemble
+from ultravox.training.setup.model_setup import set_up_model, set_up_processor
+from ultravox.training.setup.preparation import data_identity
+from ultravox.training.setup.settings import TrainSettings
 
 _UNFINISHED_FILE = "predictions.partial-work"
 

@@ -14,21 +14,21 @@ from ultravox.data.data_set import SkippedRow
 from ultravox.data.mix import Mix
 from ultravox.data.prefetch import prefetch
 from ultravox.data.skip_log import SkipLog
+from ultravox.engine.sharding import release_gathered
 from ultravox.runtime.hardware import peak_memory_mb
 from ultravox.runtime.ranks import Ranks
-from ultravox.training.batches import RankBatch
-from ultravox.training.examples import ExampleMaker
+from ultravox.training.batching.batches import RankBatch
+from ultravox.training.batching.examples import ExampleMaker
+from ultravox.training.checkpoints.progress import Progress
+from ultravox.training.checkpoints.run_folder import mark_started
 from ultravox.training.gradients import FLOAT16_LOSS_SCALE, finish_gradients
-from ultravox.training.preparation import Preparation, data_identity
-from ultravox.training.progress import Progress
-from ultravox.training.progress_bar import ProgressBar
-from ultravox.training.reporting import Reporter
-from ultravox.training.run_folder import mark_started
-from ultravox.training.settings import TrainSettings
-from ultravox.training.sharding import release_gathered
+from ultravox.training.objectives.root import TrainingRoot
+from ultravox.training.objectives.validation import Validator
+from ultravox.training.reporting.progress_bar import ProgressBar
+from ultravox.training.reporting.reporter import Reporter
+from ultravox.training.setup.preparation import Preparation, data_identity
+from ultravox.training.setup.settings import TrainSettings
 from ultravox.training.step import Share, StepRunner
-from ultravox.training.training_root import TrainingRoot
-from ultravox.training.validation import Validator
 
 log = logging.getLogger(__name__)
 

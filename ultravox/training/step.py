@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from ultravox.runtime.ranks import Ranks
-from ultravox.training.batches import Collator, RankBatch
-from ultravox.training.training_root import PassPlan
+from ultravox.training.batching.batches import Collator, RankBatch
+from ultravox.training.objectives.root import PassPlan
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,12 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from ultravox.model.input_errors import InputError, first_line
 from ultravox.runtime.durable_files import PARTIAL_SUFFIX, explained_write_errors
-from ultravox.training import checkpoints, saving
-from ultravox.training.batches import RankBatch
-from ultravox.training.progress_bar import ProgressBar
-from ultravox.training.run_folder import write_settings
+from ultravox.training.batching.batches import RankBatch
+from ultravox.training.checkpoints import saving, sealing
+from ultravox.training.checkpoints.run_folder import write_settings
+from ultravox.training.reporting.progress_bar import ProgressBar
 from ultravox.training.session import Session
-from ultravox.training.settings import TrainSettings, interval, is_due
+from ultravox.training.setup.settings import TrainSettings, interval, is_due
 
 log = logging.getLogger(__name__)
 
@@ -153,7 +153,7 @@ class UltravoxTrainer(transformers.Trainer):
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         session, progress = self.session, self.session.progress
-        partial = checkpoints.checkpoint_path(session.folder, progress.step).with_suffix(PARTIAL_SUFFIX)
+        partial = sealing.checkpoint_path(session.folder, progress.step).with_suffix(PARTIAL_SUFFIX)
         with explained_write_errors(partial):
             self.save_model(str(partial))
             saving.write_optimizer(session, self._inner_optimizer(), partial)
@@ -161,8 +161,8 @@ class UltravoxTrainer(transformers.Trainer):
                 session.save_progress(partial)
                 write_settings(partial, session.settings)
                 self.state.save_to_json(str(partial / TRAINER_STATE_NAME))
-                checkpoints.seal(partial)
-                checkpoints.prune(session.folder, session.settings.save_total_limit, progress.best_step)
+                sealing.seal(partial)
+                sealing.prune(session.folder, session.settings.save_total_limit, progress.best_step)
         session.ranks.wait()
 
     def _inner_optimizer(self) -> Any:

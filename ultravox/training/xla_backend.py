@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from ultravox.engine.llm_families import FAMILIES, packed_family
+from ultravox.engine.sharding import layers_to_wrap, replace_parameters
 from ultravox.model.audio_encoders import WHISPER
 from ultravox.model.input_errors import InputError, require
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.runtime.ranks import Ranks
-from ultravox.training.llm_families import FAMILIES, packed_family
-from ultravox.training.settings import TrainSettings
-from ultravox.training.sharding import layers_to_wrap, replace_parameters
+from ultravox.training.objectives.xla_root import XlaRoot
+from ultravox.training.setup.settings import TrainSettings
 from ultravox.training.step import StepRunner
-from ultravox.training.xla_root import XlaRoot
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,66 @@
+import os
+import re
+
+import pytest
+import torch
+import yaml
+
+from tests import runs
+from ultravox import plan
+from ultravox.data.catalog import catalog_examples
+from ultravox.model.input_errors import InputError
+from ultravox.training.objectives.root import TrainingRoot
+
+SHAPES = runs.ROOT / "configs/shapes"
+LARGE = ["--text_model", str(SHAPES / "llama-3.3-70b"), "--audio_model", str(SHAPES / "whisper-large-v3-turbo")]
+LARGE += ["--config_path", str(runs.ROOT / "configs/base.yaml"), "--num_processes", "8", "--device_memory_gb", "80"]
+
+
+def planned(capsys, *words):
+    plan.main(words)
+    return capsys.readouterr().out
+
+
+def test_70b_fits_eight_gpus_only_when_sharded_and_the_advice_works(capsys):
+    text = planned(capsys, *LARGE)
+    assert "70,553,706,496" in text
+    assert "does not fit" in text
+    advice = text.splitlines()[-1].split(": ")[-1].split()
+    assert "--use_fsdp" in advice
+    assert "It fits" in planned(capsys, *LARGE, *advice)
+
+
+def test_sizes_on_disk_are_those_of_a_real_run(rows, tmp_path, capsys):
+    options = runs.LORA | {"projector_hidden_size": 8192, "max_steps": 1, "save_steps": 1}
+    model, checkpoint = map(
+        float,
+        re.search(
+            r"On disk: (\S+) GB for the model, (\S+) GB", planned(capsys, *runs.flags(tmp_path, rows, **options))
+        ).groups(),
+    )
+    runs.train(tmp_path, rows, **options)
+    assert (tmp_path / "model.safetensors").stat().st_size / 1e9 == pytest.approx(model, abs=1e-3)
+    assert sum(f.stat().st_size for f in tmp_path.glob("checkpoint-1/**/*")) / 1e9 == pytest.approx(
+        checkpoint, abs=1e-3
+    )
+
+
+def test_running_out_of_memory_gives_the_plans_advice(rows, tmp_path, monkeypatch):
+    monkeypatch.setattr(TrainingRoot, "forward", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    with pytest.raises(InputError, match=r"Out of memory on cpu; the run needs about .* (smallest change|No setting)"):
+        runs.train(tmp_path, rows)
+
+
+def test_a_recipe_with_every_key_and_catalog_name_resolves_offline(tmp_path):
+    recipe = yaml.safe_load((runs.ROOT / "tests/training/every_key.yaml").read_text())
+    recipe["train_sets"] += [{"name": name, "weight": 0.5} for name in catalog_examples()]
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    words = [*LARGE, "--config_path", tmp_path / "recipe.yaml"]
+    result = runs.command("plan", *words, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    assert result.returncode == 0, result.stderr
+    assert "fixie-ai/covost2, zh-CN_en, test" in result.stdout
+    assert "fixie-ai/librispeech_asr, clean, train.100 + train.360" in result.stdout
+    assert (
+        "my-calls (streamed from fixie-ai/peoples_speech, clean, train, 1,000 rows, weight 2, CrossEntropy)"
+        in result.stdout
+    )

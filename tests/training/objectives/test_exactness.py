@@ -1,0 +1,104 @@
+"""The fast path against the plain reference, through whole runs.
+
+Each run takes two steps of plain SGD over one batch. The first moves LoRA away from zero, and the second step's
+change in the weights is then the gradient.
+"""
+
+import itertools
+import os
+
+import pytest
+import torch
+
+from tests import runs, tiny_models
+from tests.reference import loss_and_gradients
+from ultravox.engine.llm_families import FAMILIES
+from ultravox.model.lora_adapters import plain_name
+from ultravox.training.objectives import losses
+
+LR = 0.5
+SGD = {"optimizer": "sgd", "lr": LR, "lr_scheduler": "constant", "max_grad_norm": 0, "max_steps": 2, "save_steps": 1}
+CASES = list(itertools.product(tiny_models.LLM_OPTIONS, ("ce", "kl"), ("frozen", "lora"), ("cache", "live")))
+if not os.environ.get("ULTRAVOX_TEST_LONG"):
+    # Every combination for Llama, and for the others three in which each choice occurs.
+    SOME = {("ce", "lora", "live"), ("kl", "frozen", "cache"), ("kl", "lora", "live")}
+    CASES = [case for case in CASES if case[0] == "llama" or case[1:] in SOME]
+SPECIAL = {
+    "checkpointing": runs.LORA | runs.KL | {"gradient_checkpointing": True},
+    "token_limit": runs.LORA | runs.KL | {"max_batch_tokens": 40},
+    "latency_block": {"audio_latency_block_size": 7, "audio_model_lora_config": {"r": 2}},
+    "head_adapter": runs.KL | {"text_model_lora_config": {"r": 2, "target_modules": ["lm_head", "up_proj"]}},
+    "full_llm": runs.KL | {"text_model_lora_config": {"unfreeze_layers": [".*"]}},
+    "full_encoder": {"audio_model_lora_config": {"unfreeze_layers": [".*"]}},
+    "lora_and_layer": runs.KL | {"text_model_lora_config": {"r": 2, "unfreeze_layers": ["layers.1"]}},
+    "old_projector": {"projector_ln_mid": False, "stack_factor": 3},
+}
+
+
+def case_options(folder, family, loss, adapters, cache):
+    options = {"text_model": tiny_models.llm(family), "loss_config": {"loss_function": loss}}
+    if adapters == "lora":
+        targets = ["query_key_value"] if family == "gpt_neox" else ["q_proj", "k_proj", "v_proj"]
+        options["text_model_lora_config"] = {"r": 2, "target_modules": targets}
+    return options | ({"cache_dir": folder / "cache", "cache_max_gb": 1} if cache == "cache" else {})
+
+
+def encoder_options(name):
+    targets = ["linear_q"] if name in ("wav2vec2-conformer", "wav2vec2-bert") else ["output_dense"]
+    lora = {"r": 2, "target_modules": ["q_proj"] if "whisper" in name else targets}
+    return {"audio_model": tiny_models.encoder(name), "audio_model_lora_config": lora}
+
+
+def assert_matches_reference(folder, manifest, options):
+    distil = options.get("loss_config", {}).get("loss_function") == "kl"
+    loss, gradients = loss_and_gradients(folder / "checkpoint-1", manifest, distil)
+    assert runs.figures(folder)[1] == pytest.approx(loss, rel=1e-5, abs=1e-6)
+    before, after = runs.weights(folder / "checkpoint-1"), runs.weights(folder)
+    for name in after:
+        wanted = gradients[plain_name(name)]
+        if "vision_tower" in name:
+            continue  # adapters there match the targets, and no input reaches them
+        assert wanted.any() or "k_proj.bias" in name, name
+        torch.testing.assert_close(
+            (before[name] - after[name]) / LR, wanted, rtol=1e-3, atol=2e-6 + 1e-4 * wanted.abs().max()
+        )
+
+
+def test_every_packed_family_is_tested():
+    assert FAMILIES.keys() < tiny_models.LLM_OPTIONS.keys()
+
+
+@pytest.mark.parametrize("case", CASES, ids="-".join)
+def test_one_process_matches_the_reference(case, varied_rows, tmp_path, monkeypatch):
+    monkeypatch.setitem(losses.CHUNK_ELEMENTS, "cpu", 7 * len(tiny_models.tokenizer()))
+    options = case_options(tmp_path, *case)
+    assert_matches_reference(runs.train(tmp_path / "run", varied_rows, **SGD, **options), varied_rows, options)
+    assert any(tmp_path.glob("cache/frozen/*/*")) == (case[3] == "cache")
+
+
+@pytest.mark.parametrize("name", SPECIAL)
+def test_options_leave_loss_and_gradients_exact(name, varied_rows, tmp_path):
+    assert_matches_reference(runs.train(tmp_path, varied_rows, **SGD, **SPECIAL[name]), varied_rows, SPECIAL[name])
+
+
+@pytest.mark.parametrize("name", tiny_models.ENCODERS)
+def test_every_encoder_matches_the_reference(name, varied_rows, tmp_path):
+    assert_matches_reference(runs.train(tmp_path, varied_rows, **SGD, **encoder_options(name)), varied_rows, {})
+
+
+@pytest.fixture(scope="module")
+def sharded_runs(varied_rows, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fsdp")
+    options = {"-".join(case): case_options(folder / "-".join(case), *case) for case in CASES} | SPECIAL
+    options |= {name: encoder_options(name) for name in ("wav2vec2", "wav2vec2-bert")}
+    sharded = SGD | {"use_fsdp": True, "batch_size": 4}
+    runs.train_on_ranks(
+        [runs.flags(folder / name / "run", varied_rows, **sharded, **keys) for name, keys in options.items()]
+    )
+    return folder, options
+
+
+@pytest.mark.parametrize("name", [*map("-".join, CASES), *SPECIAL, "wav2vec2", "wav2vec2-bert"])
+def test_fsdp_matches_the_reference(name, sharded_runs, varied_rows):
+    folder, options = sharded_runs
+    assert_matches_reference(folder / name / "run", varied_rows, options[name])

@@ -1,0 +1,1 @@
+"""The memory and size of a run, from configs alone."""

@@ -1,0 +1,1 @@
+"""Rows become examples, and examples become the passes of a step."""

@@ -1,0 +1,164 @@
+"""What one rank computes in one step, and how examples are grouped into it."""
+
+import dataclasses
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from ultravox.data.tokenization import AUDIO_ID, END_OF_TURN, LOSS, NO_LOSS, TokenSequence
+from ultravox.engine.packing import TokenLayout, pack, pad, shared_prefixes
+from ultravox.training.objectives.alignment import ClipTarget
+
+
+@dataclass(frozen=True)
+class AudioChunk:
+    """Up to 30 s of a clip: its `features` for the encoder, or its cached `frames`, of which `dropped` are left out.
+
+    `dropout` is a rate, and the seed of what it zeroes.
+    """
+
+    features: torch.Tensor | None = None
+    frames: torch.Tensor | None = None
+    dropped: int = 0
+    dropout: tuple[float, int] | None = None
+
+    def perturb(self, frames: torch.Tensor) -> torch.Tensor:
+        frames = frames[self.dropped :]
+        if self.dropout is None:
+            return frames
+        # Drawn on the host, so that every device drops the same, and in bytes, which is several times as fast.
+        rate, rng = self.dropout[0], np.random.default_rng(self.dropout[1])
+        kept = np.frombuffer(rng.bytes(frames.numel()), np.uint8).reshape(frames.shape) >= round(256 * rate)
+        kept[rng.random(len(frames)) < rate / 2] = False
+        return frames * torch.from_numpy(kept).to(frames.device, non_blocking=True)
+
+
+@dataclass(frozen=True)
+class Example:
+    """One row, ready for the model. A distilled one has `teacher`, and `teacher_states` too if they were cached."""
+
+    student: TokenSequence
+    chunks: list[AudioChunk]
+    audio_seconds: float = 0.0
+    teacher: TokenSequence | None = None
+    teacher_states: torch.Tensor | None = None
+    reply_was_cut: bool = False
+    # For CTC: each clip's target, counted from this row's first audio token. There are none if one does not fit.
+    targets: list[ClipTarget] = field(default_factory=list)
+    has_too_many_tokens: bool = False
+
+
+def clip_targets(examples: list[Example]) -> list[ClipTarget]:
+    """The rows' targets, counted from the first audio token of all."""
+    starts = itertools.accumulate((int((example.student.ids == AUDIO_ID).sum()) for example in examples), initial=0)
+    return [
+        dataclasses.replace(target, start=start + target.start)
+        for example, start in zip(examples, starts, strict=False)
+        for target in example.targets
+    ]
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """One forward and backward pass.
+
+    Predicted tokens are in order: cross-entropy's, those with `cached_teacher` states, those that `teacher` gives.
+    """
+
+    student: TokenLayout
+    chunks: list[AudioChunk]
+    targets: torch.Tensor
+    ends_reply: torch.Tensor
+    cross_entropy_tokens: int
+    cached_teacher: list[torch.Tensor]
+    teacher: TokenLayout | None
+    clip_targets: list[ClipTarget]
+
+    @property
+    def needs_encoder(self) -> bool:
+        return any(chunk.frames is None for chunk in self.chunks)
+
+
+@dataclass
+class RankBatch:
+    """One rank's share of a step."""
+
+    passes: list[MicroBatch]
+    rows: int = 0
+    audio_seconds: float = 0.0
+    cut_replies: int = 0
+    skipped: list[Any] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Collator:
+    """`passes` and `max_tokens` both split a batch. `multiple_of` rounds the packed length."""
+
+    packed: bool
+    passes: int = 1
+    max_tokens: int | None = None
+    multiple_of: int = 1
+
+    def lay_out(self, sequences: list[TokenSequence], prompts: list[np.ndarray] | None = None) -> TokenLayout:
+        """`prompts` marks with AUDIO_ID where each row stops being a prompt, for rows in which text replaces audio."""
+        if not self.packed:
+            return pad(sequences)
+        return pack(sequences, shared_prefixes(prompts or [row.inputs for row in sequences]), self.multiple_of)
+
+    def lay_out_teacher(self, examples: list[Example]) -> TokenLayout:
+        rows = [example.teacher for example in examples if example.teacher is not None]
+        return self.lay_out(rows, [example.student.inputs for example in examples])
+
+    def micro_batch(self, examples: list[Example]) -> MicroBatch:
+        plain = [example for example in examples if example.teacher is None]
+        cached = [example for example in examples if example.teacher_states is not None]
+        live = [example for example in examples if example.teacher is not None and example.teacher_states is None]
+        ordered = [*plain, *cached, *live]
+        rows = [example.student for example in ordered]
+        return MicroBatch(
+            student=self.lay_out(rows),
+            chunks=[chunk for example in ordered for chunk in example.chunks],
+            targets=torch.from_numpy(np.concatenate([row.ids[row.targets] for row in rows])),
+            ends_reply=torch.from_numpy(np.concatenate([row.marks[row.targets] == END_OF_TURN for row in rows])),
+            cross_entropy_tokens=sum(len(example.student.targets) for example in plain),
+            cached_teacher=[example.teacher_states for example in cached if example.teacher_states is not None],
+            teacher=self.lay_out_teacher(live) if live else None,
+            clip_targets=clip_targets(ordered),
+        )
+
+    def filler(self) -> MicroBatch:
+        """For a rank with nothing to do, which must still join every collective. It is given a weight of zero."""
+        return self.micro_batch([Example(TokenSequence(np.zeros(2, np.int64), np.array([NO_LOSS, LOSS])), [])])
+
+    def _tokens(self, examples: list[Example]) -> int:
+        rows = [example.student.inputs for example in examples]
+        if not self.packed:
+            return len(rows) * max(map(len, rows))
+        prefixes = shared_prefixes(rows)
+        return sum(map(len, rows)) - sum(map(len, prefixes)) + sum(map(len, set(prefixes)))
+
+    def split(self, examples: list[Example]) -> list[list[Example]]:
+        """The fewest passes that fit, of about equal size. A row longer than `max_tokens` gets a pass to itself."""
+        by_length = sorted(examples, key=lambda example: -len(example.student.ids))
+        for count in itertools.count(min(self.passes, len(examples))):
+            groups: list[list[Example]] = [[] for _ in range(count)]
+            loads = np.zeros(count)
+            for example in by_length:
+                lightest = int(loads.argmin())
+                groups[lightest].append(example)
+                loads[lightest] += len(example.student.ids) - np.argmax(example.student.ids == AUDIO_ID)
+            if not self.max_tokens or all(len(rows) == 1 or self._tokens(rows) <= self.max_tokens for rows in groups):
+                break
+        return groups
+
+    def __call__(self, examples: list[Example], skipped: list[Any] | None = None) -> RankBatch:
+        return RankBatch(
+            passes=[self.micro_batch(group) for group in self.split(examples)],
+            rows=len(examples),
+            audio_seconds=sum(example.audio_seconds for example in examples),
+            cut_replies=sum(example.reply_was_cut for example in examples),
+            skipped=skipped or [],
+        )

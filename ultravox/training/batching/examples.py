@@ -1,0 +1,112 @@
+"""Prepares rows for the model. This runs in the loader's workers, beside the step."""
+
+import itertools
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+
+from ultravox.data.augmentation import Augmentation, augment
+from ultravox.data.clips import Clip
+from ultravox.data.conversations import Conversation, read_conversation
+from ultravox.data.data_set import Row, SkippedRow
+from ultravox.data.settings import DISTILLATION
+from ultravox.data.tokenization import ChatTokenizer, TokenizedChat, TokenSequence
+from ultravox.model.audio_encoders import frame_count
+from ultravox.model.input_errors import InputError
+from ultravox.model.ultravox_processing import UltravoxProcessor
+from ultravox.model.waveforms import SAMPLE_RATE
+from ultravox.training.batching.batches import AudioChunk, Collator, Example, RankBatch
+from ultravox.training.cache.store import FrozenCache
+from ultravox.training.objectives.alignment import ClipTarget, Vocabulary
+
+
+@dataclass(frozen=True)
+class ExampleMaker:
+    processor: UltravoxProcessor
+    tokenizer: ChatTokenizer
+    collator: Collator
+    seed: int = 0
+    augmentations: list[Augmentation] = field(default_factory=list)
+    max_dropped_frames: int = 0
+    frame_dropout: float = 0.0
+    vocabulary: Vocabulary | None = None
+    cache: FrozenCache | None = None
+
+    def text_of(self, row: Row) -> tuple[Conversation, TokenizedChat, TokenSequence | None]:
+        """The row's conversation, its tokens, and what the teacher reads if it is distilled. Decodes no audio."""
+        conversation = read_conversation(row.record, row.entry)
+        chat = self.tokenizer(conversation)
+        teacher = chat.with_transcripts() if row.loss_function == DISTILLATION else None
+        self.check_length(teacher or chat.sequence)
+        return conversation, chat, teacher
+
+    def check_length(self, sequence: TokenSequence) -> None:
+        limit = self.processor.config.context_length
+        if limit and len(sequence.ids) > limit:
+            raise InputError(f"The row is too long: it has {len(sequence.ids)} tokens, and the LLM takes {limit}.")
+
+    def features(self, clip: Clip, max_seconds: float, rng: np.random.Generator) -> tuple[list[torch.Tensor], float]:
+        """The encoder's input for each chunk, and the clip's length in seconds."""
+        samples = clip.read(max_seconds)
+        return self.processor.features(augment(samples, self.augmentations, rng)), len(samples) / SAMPLE_RATE
+
+    def _chunks(self, clip: Clip, max_seconds: float, rng: np.random.Generator) -> tuple[list[AudioChunk], float]:
+        stored = self.cache.read(self.cache.clip_key(clip)) if self.cache and self.cache.encoder_identity else None
+        if stored is not None and (seconds := float(stored.pop("seconds"))) <= max_seconds:
+            return [AudioChunk(frames=stored[str(index)]) for index in range(len(stored))], seconds
+        features, seconds = self.features(clip, max_seconds, rng)
+        return [AudioChunk(features=chunk) for chunk in features], seconds
+
+    def _frames_in(self, chunk: AudioChunk) -> int:
+        if chunk.features is not None:
+            return frame_count(self.processor.config.audio_config, chunk.features.shape[1])
+        return 0 if chunk.frames is None else len(chunk.frames)
+
+    def example(self, row: Row) -> Example:
+        conversation, chat, teacher = self.text_of(row)
+        # Two generators, so that a cache hit, which augments nothing, drops the same frames as a miss.
+        sound_rng, frame_rng = (np.random.default_rng([self.seed, use, *row.seed]) for use in (2, 3))
+        all_chunks, token_counts, total_seconds = [], [], 0.0
+        for clip in conversation.clips:
+            chunks, seconds = self._chunks(clip, row.max_seconds, sound_rng)
+            dropped = min(int(frame_rng.integers(self.max_dropped_frames + 1)), self._frames_in(chunks[0]) - 1)
+            chunks[0] = replace(chunks[0], dropped=dropped)
+            if self.frame_dropout:
+                chunks = [
+                    replace(chunk, dropout=(self.frame_dropout, int(frame_rng.integers(2**62)))) for chunk in chunks
+                ]
+            stack = self.processor.config.stack_factor
+            token_counts.append(sum(-(-(self._frames_in(chunk) - chunk.dropped) // stack) for chunk in chunks))
+            all_chunks += chunks
+            total_seconds += seconds
+        student = chat.with_audio(token_counts)
+        self.check_length(student)
+        stored = None
+        if teacher is not None and self.cache and self.cache.teacher_identity:
+            stored = self.cache.read(self.cache.teacher_key(teacher))
+        states = None if stored is None else stored["states"]
+        example = Example(student, all_chunks, total_seconds, teacher, states, chat.reply_was_cut)
+        return self._with_targets(example, conversation.transcripts, token_counts)
+
+    def _with_targets(self, example: Example, transcripts: list[str] | None, token_counts: list[int]) -> Example:
+        if self.vocabulary is None or transcripts is None:
+            return example
+        clips = zip(itertools.accumulate(token_counts, initial=0), token_counts, transcripts, strict=False)
+        targets = [ClipTarget(start, count, self.vocabulary.labels(text)) for start, count, text in clips]
+        if not all(target.fits for target in targets):
+            return replace(example, has_too_many_tokens=True)
+        return replace(example, targets=[target for target in targets if len(target.labels)])
+
+    def batch(self, rows: list[Row]) -> RankBatch:
+        return self.collator(*self.examples(rows))
+
+    def examples(self, rows: list[Row]) -> tuple[list[Example], list[SkippedRow]]:
+        """A row that cannot be used leaves a hole, so that every other row keeps its step."""
+        examples, skipped = [], []
+        for row in rows:
+            try:
+                examples.append(self.example(row))
+            except InputError as error:
+                skipped.append(SkippedRow.of(row, error))
+        return examples, skipped

@@ -1,0 +1,1 @@
+"""Outputs of frozen parts, kept on disk: whether to keep them, filling, and the store."""

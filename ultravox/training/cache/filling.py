@@ -1,0 +1,178 @@
+"""Fills the cache before step 1.
+
+A result's last bits depend on what it is batched with. Entries are therefore computed in groups fixed by the data
+alone, and a group with one entry missing is computed whole, so a run killed here ends with the same bits.
+"""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from ultravox.data.data_set import DataSet, Row
+from ultravox.data.prefetch import prefetch
+from ultravox.engine.packing import TokenLayout
+from ultravox.model.input_errors import InputError
+from ultravox.runtime.ranks import Ranks
+from ultravox.training.batching.batches import Example
+from ultravox.training.batching.examples import ExampleMaker
+from ultravox.training.cache.policy import CachePlan
+from ultravox.training.cache.store import Tensors, group_sizes
+from ultravox.training.objectives.root import TrainingRoot
+
+log = logging.getLogger(__name__)
+
+_HEADER_BYTES = 256
+_ROWS_PER_SURVEY = 64
+
+# A set, a row of it, and a clip of that row.
+Place = tuple[int, int, int]
+Entries = dict[str, Tensors]
+
+
+def _in_groups(items: list[Any], size: int) -> list[list[Any]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+@dataclass(frozen=True)
+class _Preparer:
+    """The part of the work that workers do. A row that fails here is left for the step that meets it to report."""
+
+    maker: ExampleMaker
+    cache: Any
+
+    def keys(self, rows: list[tuple[Place, Row]]) -> list[tuple[bool, str, Place]]:
+        found = []
+        for place, row in rows:
+            with contextlib.suppress(InputError):
+                conversation, _, teacher = self.maker.text_of(row)
+                for index, clip in enumerate(conversation.clips if self.cache.encoder_identity else []):
+                    found.append((False, self.cache.clip_key(clip), (*place[:2], index)))
+                if teacher is not None and self.cache.teacher_identity:
+                    found.append((True, self.cache.teacher_key(teacher), place))
+        return found
+
+    def clips(self, rows: list[tuple[Place, Row]]) -> dict[str, tuple[list[torch.Tensor], float]]:
+        prepared = {}
+        for place, row in rows:
+            with contextlib.suppress(InputError):
+                clip = self.maker.text_of(row)[0].clips[place[2]]
+                key = self.cache.clip_key(clip)
+                features = self.maker.features(clip, row.max_seconds, np.random.default_rng(0))
+                if self.cache.clip_key(clip) == key:  # not overwritten meanwhile
+                    prepared[key] = features
+        return prepared
+
+    def texts(self, rows: list[tuple[Place, Row]]) -> tuple[TokenLayout | None, dict[str, int]]:
+        examples, counts = [], {}
+        for _, row in rows:
+            _, chat, teacher = self.maker.text_of(row)
+            if teacher is not None:
+                examples.append(Example(chat.sequence, [], teacher=teacher))
+                counts[self.cache.teacher_key(teacher)] = len(teacher.targets)
+        return self.maker.collator.lay_out_teacher(examples) if examples else None, counts
+
+
+class CacheFiller:
+    def __init__(
+        self,
+        plan: CachePlan,
+        sets: list[DataSet],
+        root: TrainingRoot,
+        maker: ExampleMaker,
+        ranks: Ranks,
+        workers: int,
+        should_stop: Callable[[], bool],
+    ) -> None:
+        self.sets, self.should_stop = sets, should_stop
+        self.plan, self.root, self.ranks, self.workers = plan, root, ranks, workers
+        self.preparer = _Preparer(maker, plan.cache)
+        self.room = 0.0
+
+    def _prepared(self, function: Callable[[Any], Any], groups: list[list[Place]]) -> Any:
+        rows = ([(place, self.sets[place[0]].row(place[1])) for place in group] for group in groups)
+        return contextlib.closing(prefetch(function, rows, self.workers if len(groups) > 1 else 0))
+
+    def _survey(self) -> tuple[dict[str, Place], dict[str, Place]]:
+        """Each distinct clip, and each distinct teacher text, with the first row that has it."""
+        places = [(index, row, 0) for index, data_set in enumerate(self.sets) for row in range(data_set.size)]
+        mine = _in_groups(places, _ROWS_PER_SURVEY)[self.ranks.rank :: self.ranks.size]
+        with self._prepared(self.preparer.keys, mine) as results:
+            found = list(itertools.chain.from_iterable(results))
+        clips: dict[str, Place] = {}
+        texts: dict[str, Place] = {}
+        for is_text, key, place in sorted(itertools.chain(*self.ranks.gather(found)), key=lambda entry: entry[2]):
+            (texts if is_text else clips).setdefault(key, place)
+        return clips, texts
+
+    def _incomplete(self, entries: dict[str, Place], group_size: int) -> list[list[Place]]:
+        groups = _in_groups(list(entries), group_size) if self.ranks.is_first else []
+        missing = [[entries[key] for key in keys] for keys in groups if not all(map(self.plan.cache.holds, keys))]
+        return self.ranks.from_first(missing)
+
+    def _encode(self, clips: dict[str, tuple[list[torch.Tensor], float]]) -> Entries:
+        features = [chunk for chunks, _ in clips.values() for chunk in chunks]
+        frames = iter(self.root.gathered(lambda: self.root.encode(features)))
+        return {
+            key: {"seconds": torch.tensor(seconds, dtype=torch.float64)}
+            | {str(index): next(frames) for index in range(len(chunks))}
+            for key, (chunks, seconds) in clips.items()
+        }
+
+    def _teach(self, prepared: tuple[TokenLayout | None, dict[str, int]]) -> Entries:
+        layout, counts = prepared
+        states = self.root.gathered(lambda: self.root.teach(layout))[: sum(counts.values())]
+        return {key: {"states": part} for key, part in zip(counts, states.split(list(counts.values())), strict=False)}
+
+    def _store(self, entries: Entries, write: Callable[[str, Tensors], None]) -> None:
+        for key, tensors in entries.items():
+            if self.room > 0 and not self.plan.cache.holds(key):
+                self.room -= sum(tensor.nbytes for tensor in tensors.values()) + _HEADER_BYTES
+                try:
+                    if self.room <= 0:
+                        raise OSError(0, "it reached cache_max_gb")
+                    write(key, {name: tensor.cpu() for name, tensor in tensors.items()})
+                except OSError as error:
+                    self._give_up(error)
+
+    def _give_up(self, error: OSError) -> None:
+        log.warning("The cache stops growing (%s). Steps compute the rest.", error.strerror)
+        self.room = 0
+
+    def _fill(self, label: str, groups: list[list[Place]], prepare: Any, compute: Callable[[Any], Entries]) -> None:
+        # Under FSDP every rank must run the model equally often, so the last round is padded with empty groups.
+        mine = (groups + [[]] * (-len(groups) % self.ranks.size))[self.ranks.rank :: self.ranks.size]
+        hidden = None if mine and self.ranks.is_first else True
+        with self._prepared(prepare, mine) as results, contextlib.ExitStack() as writer:
+            write = writer.enter_context(self.plan.cache.writing_behind())
+            for prepared in tqdm(results, label, len(mine), leave=False, disable=hidden):
+                if any(self.ranks.gather(self.should_stop())):
+                    break
+                self._store(compute(prepared), write)
+            try:
+                writer.close()
+            except OSError as error:
+                self._give_up(error)
+
+    @torch.no_grad()
+    def fill(self) -> None:
+        clips, texts = self._survey()
+        clip_groups, text_groups = map(self._incomplete, (clips, texts), group_sizes(self.ranks.device))
+        new_clips, new_texts = sum(map(len, clip_groups)), sum(map(len, text_groups))
+        if self.ranks.is_first:
+            new_bytes = self.plan.clip_bytes * new_clips / max(len(clips), 1)
+            new_bytes += self.plan.teacher_bytes * new_texts / max(len(texts), 1)
+            # The sizes are estimates from a sample.
+            self.room = self.plan.cache.make_room({*clips, *texts}, 1.25 * new_bytes, self.plan.limit_bytes)
+        self.room = self.ranks.from_first(self.room) / self.ranks.size
+        counts = f"{new_clips} of {len(clips)} clips and {new_texts} of {len(texts)} teacher texts"
+        log.info("Caching %s in %s.", counts, self.plan.cache.folder)
+        self._fill("Caching the teacher", text_groups, self.preparer.texts, self._teach)
+        self._fill("Caching frames", clip_groups, self.preparer.clips, self._encode)
+        self.ranks.wait()

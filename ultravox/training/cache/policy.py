@@ -1,0 +1,150 @@
+"""Decides what the cache can hold for a run, and names everything that its entries depend on."""
+
+import hashlib
+import json
+import logging
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from ultravox.data.data_set import DataSet
+from ultravox.data.mix import Mix
+from ultravox.data.opening import cache_folder_of
+from ultravox.data.settings import DISTILLATION
+from ultravox.model.audio_encoders import FRAMES_PER_SECOND, encoded_seconds
+from ultravox.model.backbones import Backbone, backbones_of
+from ultravox.model.input_errors import InputError
+from ultravox.model.lora_adapters import is_adapter
+from ultravox.model.quantized_layers import is_packed
+from ultravox.training.batching.examples import ExampleMaker
+from ultravox.training.cache.store import FrozenCache, entries_in
+from ultravox.training.objectives.root import TrainingRoot
+from ultravox.training.session import Session
+from ultravox.training.setup.settings import interval
+
+log = logging.getLogger(__name__)
+
+_LAYOUT_VERSION = 1
+_SAMPLED_ROWS = 32
+
+
+@dataclass(frozen=True)
+class CachePlan:
+    cache: FrozenCache
+    set_indices: list[int]
+    limit_bytes: float
+    clip_bytes: float
+    teacher_bytes: float
+
+
+def _identity(backbone: Backbone, root: TrainingRoot, loaded: dict[str, Any], *details: Any) -> str:
+    """`loaded` is the tensors that model_load_dir lays over this backbone."""
+    described = {name: value for name, value in backbone.config.to_dict().items() if not name.startswith("_")}
+    # A folder's fingerprint only samples its weights, so the time of their last change counts too.
+    files = sorted(Path(backbone.source).glob("*model*")) if backbone.source else []
+    parts = [_LAYOUT_VERSION, transformers.__version__, backbone.revision, [file.stat().st_mtime_ns for file in files]]
+    parts += [described, root.model.dtype, root.model.device.type, *details]
+    digest = hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode())
+    for name in sorted(loaded):
+        digest.update(name.encode() + loaded[name][...].flatten().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _bytes_per_row(data_set: DataSet, maker: ExampleMaker, root: TrainingRoot) -> tuple[float, float]:
+    """The mean size of a row's frames and of its teacher states, from a sample."""
+    config, rows = root.model.config, data_set.sample(_SAMPLED_ROWS)
+    seconds = tokens = 0.0
+    for row in rows:
+        try:
+            conversation, _, teacher = maker.text_of(row)
+            seconds += sum(
+                encoded_seconds(clip.stated_seconds() or 0, config.pad_audio_to_30s) for clip in conversation.clips
+            )
+            tokens += 0 if teacher is None else len(teacher.targets)
+        except InputError:
+            continue  # the step that meets this row reports it
+    size = root.model.dtype.itemsize / len(rows)
+    frame_bytes = seconds * FRAMES_PER_SECOND * config.audio_config.hidden_size * size
+    return frame_bytes, tokens * (root.teacher or root.model.language_model).config.get_text_config().hidden_size * size
+
+
+def _repeated_sets(mix: Mix, steps: int) -> list[DataSet]:
+    sets = []
+    for data_set in mix.sets:
+        if data_set.source.is_stream:
+            log.info("The cache is off for %s: it is a stream.", data_set.entry.name)
+        elif mix.passes_over(data_set, steps) <= 1:
+            log.info("The cache is off for %s: the run passes over it only once.", data_set.entry.name)
+        else:
+            sets.append(data_set)
+    return sets
+
+
+def plan_cache(session: Session, loaded: dict[str, Any], other_teacher: Backbone | None) -> CachePlan | None:
+    """None, with the reason in the log, if nothing is worth caching."""
+    settings, root, maker, mix = session.settings, session.root, session.maker, session.mix
+    assert mix is not None
+    warm = settings.alignment_config
+    warm_rows = interval(warm.steps, session.steps) * warm.batch_size if maker.vocabulary else 0
+    steps = session.steps + warm_rows // mix.global_batch
+    if settings.cache_max_gb == 0 or settings.backend == "xla":
+        log.info("The cache is off: %s.", "XLA needs fixed shapes" if settings.cache_max_gb else "cache_max_gb is 0")
+        return None
+    if not (sets := _repeated_sets(mix, steps)):
+        return None
+    folder = cache_folder_of(settings.cache_dir) / "frozen"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make cache_dir {folder}: {error.strerror}. Choose another.") from error
+    limit = settings.cache_max_gb * 1e9
+    sizes = [[size * data_set.size for size in _bytes_per_row(data_set, maker, root)] for data_set in sets]
+    frame_bytes, teacher_bytes = (sum(column) for column in zip(*sizes, strict=True))
+    # Half of the free space is left alone, since checkpoints may need it.
+    held = sum(status.st_size for _, status in entries_in(folder))
+    room = limit = min(limit, held + shutil.disk_usage(folder).free / 2)
+    audio, text = backbones_of(root.model.config)
+
+    def overlay(backbone: Backbone) -> dict[str, Any]:
+        return {name: tensor for name, tensor in loaded.items() if name.startswith(backbone.attribute)}
+
+    teacher = encoder = None
+    if any(data_set.loss_function == DISTILLATION for data_set in sets):
+        if root.family is None:
+            log.info("The teacher is not cached: this LLM runs on the plain forward.")
+        elif root.teacher_projector is not None:
+            log.info("The teacher is not cached: it hears the audio.")
+        elif teacher_bytes > room:
+            log.info(
+                "The teacher is not cached: it needs %.3g GB, and cache_max_gb or the disk has less.",
+                teacher_bytes / 1e9,
+            )
+        else:
+            text = other_teacher or text
+            packing = text.quantization if is_packed(text.quantization) else None
+            teacher = _identity(text, root, {n: t for n, t in overlay(text).items() if not is_adapter(n)}, packing)
+            room -= teacher_bytes
+    if root.encoder_trains and not (warm_rows and session.progress.step == 0):  # it is frozen in the warm start
+        log.info("Frames are not cached: the encoder trains.")
+    elif any(augmentation.is_random for augmentation in maker.augmentations):
+        log.info("Frames are not cached: augmentation is random.")
+    elif frame_bytes > room:
+        log.info("Frames are not cached: they need %.3g GB, and cache_max_gb or the disk has less.", frame_bytes / 1e9)
+    else:
+        config, extractor = root.model.config, maker.processor.audio_processor.to_dict()
+        details: tuple[Any, ...] = (
+            config.audio_latency_block_size,
+            config.audio_model_lora_config,
+            extractor,
+            maker.augmentations,
+        )
+        details += (config.pad_audio_to_30s,)
+        encoder = _identity(audio, root, overlay(audio), *details)
+    if not (teacher or encoder):
+        return None
+    indices = [index for index, data_set in enumerate(mix.sets) if any(data_set is chosen for chosen in sets)]
+    return CachePlan(FrozenCache(folder, encoder, teacher), indices, limit, frame_bytes, teacher_bytes)

@@ -1,0 +1,90 @@
+"""CTC between the projector's outputs and the LLM's own input embeddings. It has no weights of its own."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+from ultravox.data.conversations import read_conversation
+from ultravox.data.data_set import DataSet
+from ultravox.engine.cpu_shapes import in_few_shapes
+from ultravox.model.chat_text import ChatText
+from ultravox.model.input_errors import InputError
+
+_COSINE_SCALE = 25.0
+_VOCABULARY_ROWS = 20_000
+# A stream's rows come with their audio.
+_STREAM_VOCABULARY_ROWS = 2_000
+_TOKENS_AT_A_TIME = 4096
+
+
+@dataclass(frozen=True)
+class ClipTarget:
+    """A clip's tokens among the projector's outputs, and its transcript as places in the Vocabulary."""
+
+    start: int
+    length: int
+    labels: np.ndarray
+
+    @property
+    def fits(self) -> bool:
+        """CTC needs an output for each label, and a blank between two that are the same."""
+        return len(self.labels) + int((self.labels[1:] == self.labels[:-1]).sum()) <= self.length
+
+
+class Vocabulary:
+    """The tokens of the training transcripts, after the space, which is the blank."""
+
+    def __init__(self, chat: ChatText, sets: list[DataSet]) -> None:
+        self.chat = chat
+        found: set[int] = set()
+        for data_set in sets:
+            for row in data_set.sample(_STREAM_VOCABULARY_ROWS if data_set.source.is_stream else _VOCABULARY_ROWS):
+                with contextlib.suppress(InputError):  # the step that meets this row reports it
+                    transcripts = read_conversation(row.record, row.entry).transcripts or []
+                    found.update(token for text in transcripts for token in self._tokens(text))
+        blank = (chat.encode("a ") or [0])[-1]
+        self.ids = [blank, *sorted(found - {blank})]
+        self._places = {token: place for place, token in enumerate(self.ids) if place}
+
+    def _tokens(self, text: str) -> list[int]:
+        # After a space, so that the first word has the tokens that it has anywhere else.
+        return self.chat.encode(" " + self.chat.defuse(text))
+
+    def labels(self, text: str) -> np.ndarray:
+        """A token that the sampled rows lack is left out."""
+        return np.array([self._places[token] for token in self._tokens(text) if token in self._places], np.int64)
+
+
+class Aligner:
+    """Scores an output for a token by the cosine between the two, both less the mean embedding."""
+
+    def __init__(self, embed: Callable[[torch.Tensor], torch.Tensor], table_size: int, vocabulary: Vocabulary) -> None:
+        parts = torch.arange(table_size).split(_TOKENS_AT_A_TIME)
+        self.mean = torch.stack([embed(ids).float().sum(0) for ids in parts]).sum(0) / table_size
+        embeddings = embed(torch.tensor(vocabulary.ids))
+        self.radius = (embeddings - self.mean).norm(dim=1).mean()
+        self.directions = F.normalize(embeddings - self.mean, dim=1).to(embeddings.dtype)
+
+    def loss(self, heard: torch.Tensor, targets: list[ClipTarget]) -> torch.Tensor:
+        """The sum over the targets' labels. A penalty holds outputs as far from the mean as real tokens are."""
+        offsets = heard.float() - self.mean
+        distances = offsets.norm(dim=1).clamp(min=1e-6)
+        scaled = (offsets * (_COSINE_SCALE / distances)[:, None]).to(self.directions.dtype)
+        scores = (in_few_shapes(scaled) @ self.directions.T)[: len(heard)].float()
+        # CTC runs over just the labels present, and the probability of all the others is charged apart.
+        present, labels = np.unique(np.concatenate([[0], *(target.labels for target in targets)]), return_inverse=True)
+        own = scores.index_select(1, torch.from_numpy(present).to(scores.device))
+        elsewhere, strays = scores.logsumexp(1) - own.logsumexp(1), (distances / self.radius - 1) ** 2
+        spans = [slice(target.start, target.start + target.length) for target in targets]
+        rows = torch.cat([torch.arange(span.start, span.stop) for span in spans]).to(scores.device)
+        lengths, counts = [target.length for target in targets], [len(target.labels) for target in targets]
+        lattice = pad_sequence(list(own.log_softmax(1).index_select(0, rows).split(lengths)))
+        lattice = lattice.cpu() if lattice.is_mps else lattice  # which has no CTC kernel
+        paths = F.ctc_loss(lattice, torch.from_numpy(labels[1:]).to(lattice.device), lengths, counts, reduction="sum")  # type: ignore[arg-type]
+        shares = torch.from_numpy(np.repeat(np.divide(counts, lengths), lengths)).float().to(scores.device)
+        return paths.to(scores.device) + (elsewhere[rows] + shares * strays[rows]).sum()

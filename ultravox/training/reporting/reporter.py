@@ -1,0 +1,103 @@
+"""Sends a run's figures to metrics.jsonl and, when asked, to W&B and TensorBoard."""
+
+import contextlib
+import dataclasses
+import json
+import re
+import uuid
+from pathlib import Path
+from typing import Any
+
+from ultravox.model.input_errors import InputError, first_line, require
+from ultravox.runtime.durable_files import explained_write_errors, flush_to_disk, write_atomically
+from ultravox.training.checkpoints.progress import Progress
+from ultravox.training.setup.settings import TrainSettings
+
+METRICS_FILE = "metrics.jsonl"
+
+
+def check_reporters(settings: TrainSettings) -> None:
+    for name in settings.report_logs_to:
+        require(name, f"report_logs_to {name}")
+
+
+def _read_lines(path: Path) -> list[dict[str, float]]:
+    lines = []
+    for line in path.read_text().splitlines() if path.is_file() else []:
+        with contextlib.suppress(ValueError):  # a kill may have cut the last line
+            lines.append(json.loads(line))
+    return lines
+
+
+def read_history(model: str) -> list[dict[str, float]]:
+    """What the run that made a model logged: all of it, or up to a checkpoint's step."""
+    folder = Path(model)
+    if checkpoint := re.fullmatch(r"checkpoint-(\d+)", folder.name):
+        return [line for line in _read_lines(folder.parent / METRICS_FILE) if line["step"] <= int(checkpoint[1])]
+    return _read_lines(folder / METRICS_FILE)
+
+
+def before_and_after(history: list[dict[str, float]], keys: list[str]) -> str:
+    values = {key: [line[key] for line in history if key in line] for key in keys}
+    return "".join(f"\n  {key}: {found[0]:.4f} -> {found[-1]:.4f}" for key, found in values.items() if len(found) > 1)
+
+
+def _comes_before(line: dict[str, float], progress: Progress) -> bool:
+    if "alignment_step" in line:
+        return line["alignment_step"] <= progress.alignment_step
+    is_final_score = line["step"] > 0 and any(name.startswith("eval/") for name in line)
+    return progress.step > 0 and line["step"] <= progress.step and not is_final_score
+
+
+class Reporter:
+    """Used on the first rank alone. A resumed run drops later lines, which it will write again."""
+
+    def __init__(self, settings: TrainSettings, folder: Path, progress: Progress) -> None:
+        self.path, step = folder / METRICS_FILE, progress.step
+        kept = [line for line in _read_lines(self.path) if _comes_before(line, progress)]
+        write_atomically(self.path, (json.dumps(line) + "\n" for line in kept))
+        self.wandb: Any = self._start_wandb(settings, folder) if "wandb" in settings.report_logs_to else None
+        self.tensorboard: Any = None
+        if "tensorboard" in settings.report_logs_to:
+            writer = require("torch.utils.tensorboard", "TensorBoard", "tensorboard").SummaryWriter
+            self.tensorboard = writer(str(folder / "tensorboard"), purge_step=step + 1 if step else 0)
+
+    @staticmethod
+    def _start_wandb(settings: TrainSettings, folder: Path) -> Any:
+        wandb, id_file = require("wandb", "W&B"), folder / ".wandb_id"
+        if not id_file.exists():
+            write_atomically(id_file, uuid.uuid4().hex[:12])
+        described = {"name": settings.exp_name, "tags": settings.run_tags, "config": dataclasses.asdict(settings)}
+        try:
+            run = wandb.init(id=id_file.read_text(), resume="allow", dir=folder, **described)
+        except wandb.Error as error:
+            advice = "Run `wandb login`, or set WANDB_MODE=offline."
+            raise InputError(f"W&B did not start ({first_line(error)}). {advice}") from error
+        # W&B's own step cannot go back, and a resumed run's does.
+        run.define_metric("*", step_metric="step")
+        run.define_metric("alignment_*", step_metric="alignment_step")
+        return run
+
+    def write(self, step: int, figures: dict[str, float]) -> None:
+        with explained_write_errors(self.path, discard=False), self.path.open("a") as file:
+            file.write(json.dumps({"step": step, **figures}) + "\n")
+        if self.wandb:
+            self.wandb.log({"step": step, **figures})
+        if self.tensorboard:
+            for name, value in figures.items():
+                self.tensorboard.add_scalar(name, value, figures.get("alignment_step", step))
+
+    def log_model(self, name: str, files: list[Path]) -> None:
+        artifact = require("wandb", "W&B").Artifact(re.sub(r"[^A-Za-z0-9_.-]", "-", name), type="model")
+        for file in files:
+            artifact.add_file(str(file))
+        self.wandb.log_artifact(artifact)
+
+    def flush(self) -> None:
+        flush_to_disk(self.path)
+
+    def close(self) -> None:
+        if self.wandb:
+            self.wandb.finish()
+        if self.tensorboard:
+            self.tensorboard.close()

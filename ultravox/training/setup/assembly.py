@@ -1,0 +1,86 @@
+"""Loads the weights and builds the training root: whole on one device, or sharded as it loads."""
+
+import copy
+import logging
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from ultravox.engine.sharded_loading import install_shards, load_shards
+from ultravox.engine.sharding import assign, shard
+from ultravox.model.audio_encoders import WHISPER
+from ultravox.model.backbones import Backbone, backbones_of
+from ultravox.model.lora_adapters import is_adapter, plain_name
+from ultravox.model.model_files import open_weights
+from ultravox.model.ultravox_model import PROJECTOR, UltravoxModel, stored_backbone_weights
+from ultravox.training.objectives.root import TrainingRoot
+from ultravox.training.setup.model_setup import ModelSetup
+from ultravox.training.setup.settings import TrainSettings
+from ultravox.training.setup.trainable import first_value, mark_trainable
+
+log = logging.getLogger(__name__)
+
+
+def assemble(
+    settings: TrainSettings,
+    setup: ModelSetup,
+    device: torch.device,
+    mesh: DeviceMesh | None = None,
+    root_class: type[TrainingRoot] = TrainingRoot,
+) -> tuple[TrainingRoot, dict[str, Any]]:
+    """The root, and the lazy tensors that model_load_dir laid over the backbones."""
+    config, shards = setup.config, {}
+    dtype: Any = config.dtype
+    checkpoint = open_weights(setup.load_dir) if setup.load_dir else {}
+
+    def load(backbone: Backbone, name: str) -> Any:
+        stored = stored_backbone_weights(checkpoint, backbone.attribute)
+        # The wav2vec2 family is small, and often published without safetensors, so it is sharded once loaded.
+        if mesh is None or (backbone.attribute == "audio_tower" and backbone.config.model_type != WHISPER):
+            # No kernels from the Hub: every backend must run the same arithmetic.
+            return backbone.load(dtype, stored, device_map={"": device}, use_kernels=False)
+        module, own = load_shards(backbone, dtype, stored, mesh, device)
+        shards.update({f"{name}.{key}": tensor for key, tensor in own.items()})
+        return module
+
+    audio, text = backbones_of(config)
+    model = UltravoxModel(config, load(audio, "model.audio_tower"), load(text, "model.language_model"))
+    model.multi_modal_projector.to(device)
+    mark_trainable(model, settings)
+    loaded = model.claim_checkpoint(checkpoint, setup.new_adapters) if setup.load_dir else {}
+    teacher = teacher_backbone(settings, setup)
+    root = root_class(model, teacher and load(teacher, "teacher"), settings.loss_config.kl_temperature)
+    if settings.loss_config.teacher_hears_audio:
+        root.teacher_projector = copy.deepcopy(model.multi_modal_projector).requires_grad_(False)
+    if root.family is None:
+        kinds = " or ".join(dict.fromkeys(one.config.model_type for one in (text, teacher) if one))
+        log.info("This '%s' LLM trains on the plain padded forward, which is slower.", kinds)
+    if settings.gradient_checkpointing:
+        for backbone in (model.language_model, *([model.audio_tower] if root.encoder_trains else [])):
+            backbone.activation_checkpointing_enable({"use_reentrant": False})
+            backbone.disable_input_require_grads()  # only reentrant checkpointing needs that
+    if mesh is not None:
+        shard(root, mesh)
+        install_shards(root, shards, device)
+    set_starting_values(root, loaded, settings.seed)
+    frozen_copies = {PROJECTOR: root.teacher_projector, "language_model": None if setup.teacher else root.teacher}
+    for prefix, module in frozen_copies.items():
+        for name, weight in module.named_parameters(prefix, remove_duplicate=False) if module else []:
+            if plain_name(name) in loaded:
+                assign(weight, loaded[plain_name(name)])
+    return root, loaded
+
+
+def teacher_backbone(settings: TrainSettings, setup: ModelSetup) -> Backbone | None:
+    """The LLM that is loaded only to teach: teacher_model, or a copy of one whose own weights train."""
+    needs_copy = settings.distils and settings.text_model_lora_config.unfreeze_layers
+    return setup.teacher or (backbones_of(setup.config)[1] if needs_copy else None)
+
+
+def set_starting_values(root: TrainingRoot, loaded: dict[str, Any], seed: int) -> None:
+    for name, weight in root.model.tensors_by_plain_name().items():
+        if name in loaded:
+            assign(weight, loaded[name])
+        elif name.startswith(PROJECTOR) or is_adapter(name):
+            assign(weight, first_value(name, weight.shape, seed, root.model.config.norm_init))

@@ -1,0 +1,120 @@
+"""Works out the model that a run's settings describe, from configs alone."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ultravox.data.tokenization import ChatTokenizer
+from ultravox.model.audio_encoders import check_encoder
+from ultravox.model.backbones import Backbone, backbones_of
+from ultravox.model.input_errors import InputError
+from ultravox.model.lora_adapters import DEFAULT_ALPHA, DEFAULT_TARGETS, has_lora
+from ultravox.model.model_files import current_revision, portable_id
+from ultravox.model.ultravox_config import UltravoxConfig
+from ultravox.model.ultravox_processing import UltravoxProcessor
+from ultravox.model.wandb_artifacts import local_source
+from ultravox.training.setup.quantization import set_up_quantization
+from ultravox.training.setup.settings import LoraSettings, TrainSettings
+from ultravox.training.setup.teachers import check_vocabulary, set_up_teacher
+
+_ROLES = {"audio_model": "audio_tower", "text_model": "language_model"}
+# Each shape setting, with its name in config.json and its value in a new model.
+_SHAPE = {
+    "projector_hidden_size": ("hidden_size", 4096),
+    "stack_factor": ("stack_factor", 8),
+    "projector_ln_mid": ("projector_ln_mid", True),
+    "audio_latency_block_size": ("audio_latency_block_size", None),
+}
+
+
+@dataclass(frozen=True)
+class ModelSetup:
+    """`new_adapters` names the backbones whose LoRA starts fresh rather than from `load_dir`."""
+
+    config: UltravoxConfig
+    load_dir: str | None
+    new_adapters: tuple[str, ...]
+    teacher: Backbone | None
+
+
+def _refuse_conflict(key: str, given: Any, loaded: Any) -> None:
+    if given is not None and given != loaded:
+        raise InputError(f"{key} is {given}, but the model in model_load_dir has {loaded}. Remove {key}.")
+
+
+def _loaded_config(settings: TrainSettings, load_dir: str) -> UltravoxConfig:
+    config = UltravoxConfig.read(load_dir)
+    for role in _ROLES:
+        given = getattr(settings, role)
+        _refuse_conflict(role, given and portable_id(given), getattr(config, f"{role}_id"))
+    for key, (stored_key, _) in _SHAPE.items():
+        _refuse_conflict(key, getattr(settings, key), getattr(config, stored_key))
+    return config
+
+
+def _new_config(settings: TrainSettings) -> UltravoxConfig:
+    values: dict[str, Any] = {f"{role}_id": portable_id(getattr(settings, role)) for role in _ROLES}
+    for key, (stored_key, default) in _SHAPE.items():
+        values[stored_key] = default if getattr(settings, key) is None else getattr(settings, key)
+    return UltravoxConfig(**values)
+
+
+def _lora_config(key: str, wanted: LoraSettings, loaded: dict[str, Any] | None) -> dict[str, Any]:
+    if loaded and has_lora(loaded):
+        alpha, targets = loaded.get("lora_alpha", DEFAULT_ALPHA), loaded.get("target_modules") or DEFAULT_TARGETS
+        _refuse_conflict(f"{key}.r", wanted.r or None, loaded["r"])
+        _refuse_conflict(f"{key}.lora_alpha", wanted.lora_alpha, alpha)
+        _refuse_conflict(f"{key}.target_modules", sorted(wanted.target_modules) or None, sorted(targets))
+        rank = loaded["r"]
+    else:
+        alpha = DEFAULT_ALPHA if wanted.lora_alpha is None else wanted.lora_alpha
+        rank, targets = wanted.r, wanted.target_modules or DEFAULT_TARGETS
+    if wanted.r:
+        wanted.lora_alpha, wanted.target_modules = alpha, list(targets)
+    return {"r": rank, "lora_alpha": alpha, "target_modules": list(targets), "unfreeze_layers": wanted.unfreeze_layers}
+
+
+def set_up_model(settings: TrainSettings, dtype: torch.dtype) -> ModelSetup:
+    """Also fills in the settings that were left to the defaults or to model_load_dir."""
+    settings.model_load_dir = settings.model_load_dir and portable_id(settings.model_load_dir)
+    load_dir = settings.model_load_dir and local_source(settings.model_load_dir)
+    config = _loaded_config(settings, load_dir) if load_dir else _new_config(settings)
+    config.dtype = dtype
+    for key in ("pad_audio_to_30s", "loop_guard_tokens"):  # which, unlike the shape, a loaded model may change
+        if getattr(settings, key) is not None:
+            setattr(config, key, getattr(settings, key))
+        setattr(settings, key, getattr(config, key))
+    set_up_quantization(settings, config, load_dir)
+    teacher, new_adapters = set_up_teacher(settings, config), []
+    for role, attribute in _ROLES.items():
+        key, source = f"{role}_lora_config", getattr(config, f"{role}_id")
+        if not has_lora(getattr(config, key)):
+            new_adapters.append(attribute)
+        setattr(config, key, _lora_config(key, getattr(settings, key), getattr(config, key)))
+        setattr(settings, role, source)
+        if source and not getattr(config, f"{role}_revision"):
+            setattr(config, f"{role}_revision", current_revision(source, role))
+    for key, (stored_key, _) in _SHAPE.items():
+        setattr(settings, key, getattr(config, stored_key))
+    settings.chat_template_kwargs = {**(config.chat_template_kwargs or {}), **settings.chat_template_kwargs}
+    config.chat_template_kwargs = copy.deepcopy(settings.chat_template_kwargs)
+    check_encoder(config)
+    _ = backbones_of(config)[1].model_class  # refuses an LLM that is not causal
+    return ModelSetup(config, load_dir, tuple(new_adapters), teacher)
+
+
+def set_up_processor(settings: TrainSettings, setup: ModelSetup) -> tuple[UltravoxProcessor, ChatTokenizer]:
+    config = setup.config
+    parts = (
+        UltravoxProcessor.from_pretrained(setup.load_dir) if setup.load_dir else UltravoxProcessor.from_config(config)
+    )
+    if settings.chat_template:
+        parts.tokenizer.chat_template = settings.chat_template
+    processor = UltravoxProcessor(parts.audio_processor, parts.tokenizer, config)
+    tokenizer = ChatTokenizer(processor.chat, settings.loss_mask_type, settings.max_response_tokens)
+    config.stop_token_ids = list(dict.fromkeys([tokenizer.end_of_turn_id, *(config.stop_token_ids or [])]))
+    if setup.teacher:
+        check_vocabulary(setup.teacher, processor.tokenizer.get_vocab())
+    return processor, tokenizer

@@ -1,0 +1,151 @@
+"""Everything about a run that can be worked out, and refused, before any weights load."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ultravox.cli.launcher import usable_cores
+from ultravox.data.augmentation import read_augmentations
+from ultravox.data.data_set import DataSet, SkippedRow
+from ultravox.data.mix import Mix
+from ultravox.data.opening import open_sets
+from ultravox.data.settings import DatasetArgs, SetChoice
+from ultravox.data.skip_log import too_many_skipped
+from ultravox.engine.cpu_shapes import LENGTH_STEP
+from ultravox.engine.llm_families import all_packed
+from ultravox.evaluation.scoring import check_scoring
+from ultravox.model.chat_text import ChatText
+from ultravox.model.input_errors import InputError
+from ultravox.model.model_files import current_revision
+from ultravox.runtime.hardware import choose_dtype
+from ultravox.runtime.ranks import Ranks
+from ultravox.training.batching.batches import Collator
+from ultravox.training.batching.examples import ExampleMaker
+from ultravox.training.checkpoints.run_folder import result_identity
+from ultravox.training.objectives.alignment import Vocabulary
+from ultravox.training.setup.model_setup import ModelSetup, set_up_model, set_up_processor
+from ultravox.training.setup.settings import TrainSettings
+from ultravox.training.xla_backend import check_for_xla
+
+log = logging.getLogger(__name__)
+
+_QUICK_CHECK_ROWS = 200
+_MAX_WORKERS = 4
+
+
+@dataclass(frozen=True)
+class Preparation:
+    setup: ModelSetup
+    maker: ExampleMaker
+    mix: Mix | None
+    steps: int
+    val_sets: list[DataSet]
+    eval_sets: list[DataSet]
+    workers: int
+    identity: dict[str, Any]
+
+
+def quick_check(data_set: DataSet, maker: ExampleMaker, max_share: float) -> None:
+    """Refuse a set whose sampled rows are mostly unusable, reading only text and audio headers."""
+    rows, problems = data_set.sample(_QUICK_CHECK_ROWS), []
+    for row in rows:
+        try:
+            for clip in maker.text_of(row)[0].clips:
+                clip.check_header(row.max_seconds)
+        except InputError as error:
+            problems.append(SkippedRow.of(row, error))
+    # A sample may be unlucky, so only a clear excess stops the run here. The steps count exactly.
+    allowed = max_share if len(rows) == data_set.size else 2 * max_share + 0.02
+    if len(problems) > allowed * len(rows):
+        raise too_many_skipped(len(problems), len(rows), max_share, problems[0])
+
+
+def data_identity(data_set: DataSet) -> str:
+    templates = dataclasses.asdict(dataclasses.replace(data_set.entry, name="", path=None, eval_config=None))
+    described = json.dumps([data_set.source.fingerprint, templates], sort_keys=True, default=str)
+    digest = hashlib.sha256(described.encode()).hexdigest()[:12]
+    return f"{data_set.size} rows with checksum {digest}, weight {data_set.weight:g}, {data_set.loss_function}"
+
+
+def _identity(settings: TrainSettings, setup: ModelSetup, mix: Mix | None, steps: int, ranks: Ranks) -> dict[str, Any]:
+    sets = mix.sets if mix else []
+    streams = any(data_set.source.is_stream for data_set in sets)
+    derived = {
+        "train_sets": [data_identity(data_set) for data_set in sets],
+        "the global batch (batch_size x grad_accum_steps x num_processes)": mix and mix.global_batch,
+        "the number of steps (max_steps or num_epochs)": steps,
+        "num_processes, which splits streams,": ranks.size if streams else None,
+        "the revision of text_model": setup.config.text_model_revision,
+        "the revision of teacher_model": setup.teacher and setup.teacher.revision,
+        "the revision of model_load_dir": setup.load_dir and current_revision(setup.load_dir, "model_load_dir"),
+        "the revision of audio_model": setup.config.audio_model_revision,
+    }
+    return result_identity(settings, derived)
+
+
+def _warm_start_vocabulary(settings: TrainSettings, chat: ChatText, sets: list[DataSet]) -> Vocabulary | None:
+    if settings.alignment_config.steps and settings.model_load_dir:
+        log.info("The warm start is off, as the projector comes from model_load_dir.")
+    if settings.alignment_config.weight and not settings.alignment_config.steps:
+        log.warning("alignment_config.weight is not used, as alignment_config.steps is 0.")
+    if not settings.warms_up:
+        return None
+    if len((vocabulary := Vocabulary(chat, sets)).ids) > 1:
+        return vocabulary
+    log.warning(
+        "The warm start is off, as no training clip has a transcript in 'text'. `prepare transcribe` adds them."
+    )
+    return None
+
+
+def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
+    """Also resolves `settings` in place."""
+
+    def opened(choices: Sequence[SetChoice], args: DatasetArgs, use: str) -> list[DataSet]:
+        loss = settings.loss_config.loss_function
+        return open_sets(choices, settings.data_sets, args, use, loss, settings.cache_dir)
+
+    train_sets = opened(settings.train_sets if settings.do_train else [], settings.train_dataset_args, "train")
+    val_sets = opened(settings.val_sets, settings.val_dataset_args, "validation")
+    eval_sets = opened(settings.eval_sets if settings.do_eval else [], settings.eval_dataset_args, "test")
+    augmentations = read_augmentations(settings.train_augmentations, "train_augmentations")
+    read_augmentations(settings.eval_augmentations, "eval_augmentations")
+
+    dtype = choose_dtype(settings.data_type, ranks.device.type)
+    settings.data_type = str(dtype).removeprefix("torch.")
+    setup = set_up_model(settings, dtype)
+    check_scoring(eval_sets, settings.eval_references, setup.config)
+    if settings.backend == "xla":
+        check_for_xla(settings, setup.config)
+    processor, tokenizer = set_up_processor(settings, setup)
+    collator = Collator(
+        packed=all_packed(setup.config.text_config, setup.teacher and setup.teacher.config)
+        and settings.backend != "xla",
+        passes=settings.grad_accum_steps,
+        max_tokens=settings.pass_token_limit(ranks.device.type),
+        multiple_of=LENGTH_STEP if ranks.device.type == "cpu" and dtype != torch.float32 else 1,
+    )
+    noise = (augmentations, settings.max_dropped_frames, settings.frame_dropout)
+    maker = ExampleMaker(processor, tokenizer, collator, settings.seed, *noise)
+    for data_set in (*train_sets, *val_sets):
+        quick_check(data_set, maker, settings.max_skipped_share)
+    maker = dataclasses.replace(maker, vocabulary=_warm_start_vocabulary(settings, processor.chat, train_sets))
+
+    mix, steps = None, 0
+    if train_sets:
+        order, global_batch = settings.train_dataset_args, settings.batch_size * settings.grad_accum_steps * ranks.size
+        seed = settings.seed if order.shuffle_seed is None else order.shuffle_seed
+        mix = Mix(train_sets, global_batch, seed, shuffle=order.shuffle is not False)
+        steps = settings.max_steps if settings.max_steps > 0 else math.ceil(settings.num_epochs * mix.steps_per_epoch)
+    workers = settings.num_workers
+    if workers is None:
+        workers = max(min(_MAX_WORKERS, usable_cores() // ranks.local_size - 1), 0)
+    identity = _identity(settings, setup, mix, steps, ranks)
+    return Preparation(setup, maker, mix, steps, val_sets, eval_sets, workers, identity)

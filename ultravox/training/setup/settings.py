@@ -1,0 +1,310 @@
+"""Every key of a training run. The docstrings are the text of `--help`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ultravox.cli.layered_settings import structured
+from ultravox.cli.value_checks import at_least, one_of
+from ultravox.data.settings import (
+    CROSS_ENTROPY,
+    DISTILLATION,
+    LOSS_MASK_TYPES,
+    DatasetArgs,
+    SetChoice,
+    SetEntry,
+    loss_name,
+)
+from ultravox.evaluation.settings import reference_lines
+from ultravox.model.input_errors import InputError
+from ultravox.training.setup.feature_settings import AlignmentSettings, QuantizationSettings
+
+DATA_TYPES = ("auto", "bfloat16", "float16", "float32")
+
+
+def interval(setting: float, steps: int) -> int:
+    """A setting such as save_steps, which may be a share of `steps`, in steps."""
+    return math.ceil(setting * steps) if setting < 1 else int(setting)
+
+
+def is_due(setting: float, step: int, steps: int) -> bool:
+    every = interval(setting, steps)
+    return bool(every) and (step % every == 0 or step == steps)
+
+
+@dataclass
+class LoraSettings:
+    """What trains in one backbone. By default nothing does."""
+
+    r: int = 0
+    """LoRA rank. 0 adds no adapters, and leaves those of a loaded model frozen."""
+    lora_alpha: float | None = None
+    """The adapters' output is scaled by lora_alpha / r. Unset: 8, or the loaded model's."""
+    target_modules: list[str] = structured()
+    """Names of the linear layers to adapt. Unset: the q and k projections, or the loaded model's."""
+    unfreeze_layers: list[str] = structured()
+    """Regular expressions for weights that train in full, such as layers.3; '.*' is the whole backbone."""
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.r or self.unfreeze_layers)
+
+
+@dataclass
+class LossSettings:
+    """What the model is trained to do."""
+
+    loss_function: str = CROSS_ENTROPY
+    """CrossEntropy (ce) learns the replies. KL_Divergence (kl) learns to answer audio as the LLM answers its text."""
+    kl_temperature: float = 2.0
+    """Distillation's softmax temperature."""
+    eot_loss_weight: float = 1.0
+    """Weight of distillation's extra term on each reply's end of turn."""
+    teacher_model: str | None = None
+    """Distil from this LLM, which must have the same vocabulary. Unset: text_model as it was loaded."""
+    teacher_hears_audio: bool = False
+    """Distil from the model in model_load_dir hearing the same audio, unquantized, rather than reading its text."""
+
+
+@dataclass
+class TrainSettings:
+    """Training keys. Each is a flag, and a key of a --config_path file."""
+
+    model_type: str = "ultravox"
+    """The architecture; only ultravox."""
+    text_model: str | None = None
+    """The LLM: a Hub id or a folder."""
+    audio_model: str | None = None
+    """The encoder, a Whisper or wav2vec2-family model: a Hub id or a folder."""
+    model_load_dir: str | None = None
+    """Start from this Ultravox model, with its backbones and projector shape: a folder, a Hub id or wandb://."""
+    data_type: str = "auto"
+    """The backbones' dtype: auto, bfloat16, float16 or float32. auto takes bfloat16 where the hardware has it."""
+    projector_hidden_size: int | None = None
+    """The projector's width. Unset: 4096, or the loaded model's."""
+    stack_factor: int | None = None
+    """Encoder frames per LLM token. Unset: 8, or the loaded model's."""
+    projector_ln_mid: bool | None = None
+    """Normalise inside the projector rather than after it. Unset: true, or the loaded model's."""
+    audio_latency_block_size: int | None = None
+    """Let a Whisper frame attend only to its own block of this many frames and to earlier blocks."""
+    pad_audio_to_30s: bool | None = None
+    """Pad every clip to 30 s, as llama.cpp does, for a GGUF export. Unset: false, or the loaded model's."""
+    loop_guard_tokens: int | None = None
+    """The saved model's replies never repeat a run of this many tokens. 0 is off. Unset: 0, or the loaded model's."""
+    chat_template: str | None = None
+    """Jinja text to use in place of the tokenizer's chat template."""
+    chat_template_kwargs: dict[str, Any] = structured(dict)
+    """Arguments of the chat template. enable_thinking is false unless set."""
+
+    text_model_lora_config: LoraSettings = field(default_factory=LoraSettings)
+    audio_model_lora_config: LoraSettings = field(default_factory=LoraSettings)
+
+    loss_config: LossSettings = field(default_factory=LossSettings)
+    loss_mask_type: str = "last_assistant"
+    """The tokens under loss: last_assistant, all_assistant, after_audio or all."""
+    max_response_tokens: int | None = None
+    """Cut the last reply to this many tokens. A cut reply has no end of turn."""
+
+    alignment_config: AlignmentSettings = field(default_factory=AlignmentSettings)
+    quantization_config: QuantizationSettings = field(default_factory=QuantizationSettings)
+
+    # Sequence, because simple-parsing refuses a list of dataclasses.
+    train_sets: Sequence[SetChoice] = structured()
+    """Data to train on: paths or names of sets, or '{name, weight, loss_function}'."""
+    val_sets: Sequence[SetChoice] = structured()
+    """Data whose loss is measured before the first step, every val_steps and at the end."""
+    eval_sets: Sequence[SetChoice] = structured()
+    """Data that the final model answers and is scored on."""
+    data_sets: Sequence[SetEntry] = structured()
+    """Named sets, with templates over their columns."""
+    train_dataset_args: DatasetArgs = field(default_factory=DatasetArgs)
+    val_dataset_args: DatasetArgs = field(default_factory=DatasetArgs)
+    eval_dataset_args: DatasetArgs = field(default_factory=DatasetArgs)
+    train_augmentations: list[Any] = structured()
+    """Changes to training audio, each a name or '{name, p, ...}'."""
+    eval_augmentations: list[Any] = structured()
+    """Changes to the audio of eval_sets."""
+    max_dropped_frames: int = 0
+    """Drop from 0 to this many encoder frames at each training clip's start, so that frames stack differently."""
+    frame_dropout: float = 0.0
+    """Zero this share of the encoder's output values in training, and half this share of whole frames."""
+    max_skipped_share: float = 0.1
+    """Stop when more than this share of the rows cannot be used."""
+    num_workers: int | None = None
+    """Processes per rank that decode audio during the step. Unset: up to 4, as cores allow."""
+    cache_dir: str | None = None
+    """Where the frozen encoder's and teacher's outputs are kept. Unset: ~/.cache/ultravox."""
+    cache_max_gb: float = 20.0
+    """The cache's size limit. 0 turns it off."""
+
+    batch_size: int = 4
+    """Rows per process and accumulation step."""
+    grad_accum_steps: int = 1
+    """Batches per optimizer step."""
+    max_batch_tokens: int | None = None
+    """Split a batch into passes of at most this many tokens; the gradient is the same. Unset: 1280 on CPU."""
+    max_steps: int = 0
+    """Optimizer steps. 0 or -1: use num_epochs."""
+    num_epochs: float = 1.0
+    """Passes over the training data."""
+    val_batch_size: int | None = None
+    """Rows per process in validation. Unset: batch_size."""
+    eval_batch_size: int = 16
+    """Rows per process when generating for eval_sets."""
+    eval_max_tokens: int = 256
+    """The longest reply generated for eval_sets."""
+    eval_temperature: float = 0.0
+    """Sampling temperature for eval_sets. 0 is greedy."""
+    eval_references: list[str] = structured()
+    """Lines to compare with: whisper (the encoder's own Whisper transcribing), llm (the LLM reading the transcript)."""
+    seed: int = 42
+    """Seeds new weights, the order of rows and augmentation."""
+
+    optimizer: str = "adamw_torch"
+    """adamw_torch (fused where the device allows), adamw_torch_fused, sgd, adagrad, rmsprop or adafactor."""
+    lr: float = 2e-3
+    """Peak learning rate."""
+    lr_scheduler: str = "cosine"
+    """A transformers schedule, such as constant, linear, cosine or cosine_with_min_lr."""
+    lr_scheduler_kwargs: dict[str, Any] = structured(dict)
+    """Arguments of the schedule, such as '{min_lr_rate: 0.1}'."""
+    lr_warmup_steps: float = 0.0
+    """Steps of linear warm-up; below 1, a share of the run."""
+    weight_decay: float = 0.0
+    """Weight decay, on all but norms and biases."""
+    max_grad_norm: float = 1.0
+    """Clip the gradient to this norm. 0 does not clip."""
+
+    use_fsdp: bool = False
+    """Shard the model over the processes; the same as --backend fsdp."""
+    backend: str = "auto"
+    """auto, ddp, fsdp or xla. auto is one process, or ddp when there are several."""
+    num_processes: int | None = None
+    """Processes to start. Unset, for ddp and fsdp: one per GPU, or two on CPU."""
+    fsdp_shard_size: int | None = None
+    """Ranks that share one copy of the model. Unset: those of one machine."""
+    device: str = "auto"
+    """auto, cpu, cuda or mps."""
+    gradient_checkpointing: bool = False
+    """Recompute each layer in the backward pass, to save memory."""
+    torch_compile: bool = False
+    """Compile the LLM's norms and MLPs. It saves memory, but measured slower; see docs/performance.md."""
+
+    exp_name: str | None = None
+    """The run's name in W&B and in the default output_dir."""
+    output_dir: str | None = None
+    """Where the model, checkpoints and logs go. Unset: runs/EXP_NAME, or else runs/DATE-TIME."""
+    do_train: bool = True
+    """Train. If false, the starting model is validated, saved and scored."""
+    do_eval: bool = True
+    """Score eval_sets at the end."""
+    eval_on_start: bool = False
+    """Score eval_sets before the first step too, into the folder `before`, and print both at the end."""
+    val_steps: float = 0.25
+    """Steps between validations. Below 1, a share of the run; 0 is never."""
+    save_steps: float = 0.25
+    """Steps between checkpoints. Below 1, a share of the run; 0 is never."""
+    save_total_limit: int = 3
+    """How many of the newest checkpoints stay, beside the best by validation loss. 0 keeps all."""
+    logging_steps: float = 1.0
+    """Steps between lines of metrics.jsonl. Below 1, a share of the run; 0 is never."""
+    report_logs_to: list[str] = structured()
+    """Also log to wandb, tensorboard or both."""
+    run_tags: list[str] = structured()
+    """Tags of the W&B run."""
+    log_model_artifact: bool = False
+    """Upload the final model to W&B as an artifact named after the run. Needs wandb in report_logs_to."""
+    resume: bool = False
+    """Continue from the newest whole checkpoint in output_dir, or start fresh if there is none."""
+    resume_from_load_dir: bool = False
+    """Continue the run whose checkpoint is in model_load_dir, with its optimizer and step, into output_dir."""
+
+    def loss_of(self, choice: SetChoice) -> str:
+        return choice.loss_function or self.loss_config.loss_function
+
+    def pass_token_limit(self, device_type: str) -> int | None:
+        # A CPU is at full speed well below this, so a larger pass would only take memory.
+        return self.max_batch_tokens or (1280 if device_type == "cpu" else None)
+
+    @property
+    def warms_up(self) -> bool:
+        return bool(self.alignment_config.steps and self.do_train and not self.model_load_dir)
+
+    @property
+    def distils(self) -> bool:
+        return any(self.loss_of(choice) == DISTILLATION for choice in (*self.train_sets, *self.val_sets))
+
+    def check(self) -> None:
+        """Refuse what cannot work, and give each choice its one spelling."""
+        self._check_choices()
+        self._check_numbers()
+        if self.use_fsdp and self.backend not in ("auto", "fsdp"):
+            raise InputError(f"use_fsdp contradicts backend '{self.backend}'. Set only one.")
+        self.backend = "fsdp" if self.use_fsdp else self.backend
+        if not self.model_load_dir and not (self.text_model and self.audio_model):
+            raise InputError("Set text_model and audio_model, or model_load_dir. configs/small.yaml is a small recipe.")
+        if self.resume_from_load_dir and not self.model_load_dir:
+            raise InputError("resume_from_load_dir needs model_load_dir.")
+        if self.do_train and not self.train_sets:
+            raise InputError("train_sets is empty. Give a manifest, as in --train_sets data/train.jsonl.")
+        self.alignment_config.check()
+        self.quantization_config.check()
+        self._check_distillation()
+
+    def _check_distillation(self) -> None:
+        loss = self.loss_config
+        if self.loss_mask_type == "all" and self.distils:
+            raise InputError("loss_mask_type 'all' cannot be distilled: use after_audio, or CrossEntropy.")
+        if (loss.teacher_model or loss.teacher_hears_audio) and not self.distils and loss.loss_function != DISTILLATION:
+            raise InputError(
+                "loss_config names a teacher, but nothing is distilled. Set loss_function to KL_Divergence."
+            )
+        if loss.teacher_hears_audio and (loss.teacher_model or not self.model_load_dir):
+            raise InputError("teacher_hears_audio makes model_load_dir the teacher. Give that, and no teacher_model.")
+
+    def _check_choices(self) -> None:
+        self.model_type = one_of("model_type", self.model_type, ["ultravox"])
+        self.data_type = one_of("data_type", self.data_type, DATA_TYPES)
+        self.loss_config.loss_function = loss_name("loss_config.loss_function", self.loss_config.loss_function)
+        self.loss_mask_type = one_of("loss_mask_type", self.loss_mask_type, LOSS_MASK_TYPES)
+        self.backend = one_of("backend", self.backend, ("auto", "ddp", "fsdp", "xla"))
+        self.device = one_of("device", self.device, ("auto", "cpu", "cuda", "mps"))
+        optimizers = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop", "adafactor")
+        self.optimizer = one_of("optimizer", self.optimizer, optimizers)
+        self.lr_scheduler = self.lr_scheduler.lower()
+        sinks = [one_of("report_logs_to", sink, ("wandb", "tensorboard", "none")) for sink in self.report_logs_to]
+        self.report_logs_to = [sink for sink in sinks if sink != "none"]
+        if self.log_model_artifact and "wandb" not in self.report_logs_to:
+            raise InputError("log_model_artifact needs wandb in report_logs_to.")
+        self.eval_references = reference_lines(self.eval_references)
+        for choice in (*self.train_sets, *self.val_sets, *self.eval_sets):
+            choice.check()
+
+    def _check_numbers(self) -> None:
+        at_least(1, self, "batch_size", "grad_accum_steps", "val_batch_size", "eval_batch_size", "eval_max_tokens")
+        at_least(1, self, "stack_factor", "audio_latency_block_size", "max_response_tokens", "max_batch_tokens")
+        at_least(1, self, "num_processes", "fsdp_shard_size")
+        at_least(0, self, "lr", "lr_warmup_steps", "weight_decay", "max_grad_norm", "seed", "eval_temperature")
+        at_least(0, self, "val_steps", "save_steps", "logging_steps", "save_total_limit", "num_workers")
+        at_least(
+            0, self, "max_dropped_frames", "frame_dropout", "loop_guard_tokens", "max_skipped_share", "cache_max_gb"
+        )
+        if max(self.frame_dropout, self.alignment_config.frame_dropout) >= 1:
+            raise InputError("frame_dropout must be below 1.")
+        at_least(-1, self, "max_steps")
+        at_least(2, self, "projector_hidden_size")
+        at_least(0, self.loss_config, "eot_loss_weight", prefix="loss_config.")
+        at_least(1e-3, self.loss_config, "kl_temperature", prefix="loss_config.")
+        for key in ("text_model_lora_config", "audio_model_lora_config"):
+            at_least(0, getattr(self, key), "r", prefix=f"{key}.")
+        for key in ("train_dataset_args", "val_dataset_args", "eval_dataset_args"):
+            getattr(self, key).check(key)
+        for key in ("val_steps", "save_steps", "logging_steps", "lr_warmup_steps"):
+            if getattr(self, key) > 1 and getattr(self, key) % 1:
+                raise InputError(f"{key} must be a whole number of steps, or a share below 1.")
+        if self.max_steps <= 0 and self.num_epochs <= 0:
+            raise InputError("Set max_steps or num_epochs above 0.")
+        if (self.projector_hidden_size or 0) % 2:
+            raise InputError("projector_hidden_size must be even, as the projector halves it.")
