@@ -15,6 +15,7 @@ class Row:
     loss_function: str
     max_seconds: float
     seed: tuple[int, ...]
+    pass_number: int = 0
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,9 @@ class DataSet:
     loss_function: str
     max_seconds: float
 
-    def row(self, index: int, seed: tuple[int, ...] = ()) -> Row:
-        return Row(self.source.record(index), self.entry, self.loss_function, self.max_seconds, (*seed, index))
+    def row(self, index: int, seed: tuple[int, ...] = (), pass_number: int = 0) -> Row:
+        record = self.source.record(index)
+        return Row(record, self.entry, self.loss_function, self.max_seconds, (*seed, index), pass_number)
 
     def sample(self, count: int) -> list[Row]:
         """Up to `count` rows: spread evenly, or from the start of a stream."""

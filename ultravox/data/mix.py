@@ -97,11 +97,13 @@ class Mix:
 
     def rows(self, step: int, rank: int = 0, world_size: int = 1) -> list[Row]:
         return [
-            self.sets[draw.set_index].row(self._index(draw, world_size), (draw.set_index, draw.pass_number))
+            self.sets[draw.set_index].row(
+                self._index(draw, world_size), (draw.set_index, draw.pass_number), draw.pass_number
+            )
             for draw in self._share(self.draws(step), rank, world_size)
         ]
 
-    def passes_over(self, data_set: DataSet, steps: int) -> float:
+    def passes_over(self, data_set: DataSet, steps: float) -> float:
         return data_set.weight * steps / self.steps_per_epoch
 
 

@@ -1,7 +1,7 @@
 """Lays rows of tokens out for the LLM: packed into one sequence with shared prefixes, or padded."""
 
 import os
-from collections import defaultdict
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,12 +48,12 @@ def _layout(
 def shared_prefixes(rows: list[np.ndarray]) -> list[tuple[int, ...]]:
     """For each row, the leading tokens that it shares with others: its whole prompt, or else what the rest share."""
     heads = [tuple(row[: np.append(row[:-1], AUDIO_ID).argmin()].tolist()) for row in rows]
-    uses: dict[tuple[int, ...], int] = defaultdict(int)
-    for head in heads:
-        uses[head] += 1
-    unique = [head for head in heads if uses[head] == 1]
-    common = tuple(os.path.commonprefix(unique)) if len(unique) > 1 else ()
-    return [head if uses[head] > 1 else common for head in heads]
+    shared = sorted((head for head, uses in Counter(heads).items() if uses > 1), key=len, reverse=True)
+    # A row that reads its transcript in place of a clip goes on past the prompt that it shares.
+    found = [next((prefix for prefix in shared if head[: len(prefix)] == prefix), None) for head in heads]
+    rest = [head for head, prefix in zip(heads, found, strict=True) if prefix is None]
+    common = tuple(os.path.commonprefix(rest)) if len(rest) > 1 else ()
+    return [common if prefix is None else prefix for prefix in found]
 
 
 def pack(sequences: list[TokenSequence], prefixes: list[tuple[int, ...]], multiple_of: int = 1) -> TokenLayout:

@@ -169,9 +169,7 @@ def start_session(
     validator = reporter = None
     if prepared.val_sets and settings.val_steps:
         collator = dataclasses.replace(maker.collator, passes=1)
-        plain = dataclasses.replace(
-            maker, collator=collator, augmentations=[], max_dropped_frames=0, frame_dropout=0.0, vocabulary=None
-        )
+        plain = ExampleMaker(maker.processor, maker.tokenizer, collator, maker.seed)
         batch_size = settings.val_batch_size or settings.batch_size
         validator = Validator(prepared.val_sets, plain, runner, batch_size, prepared.workers)
         progress.validate_on([data_identity(data_set) for data_set in prepared.val_sets])

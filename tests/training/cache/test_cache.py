@@ -83,3 +83,14 @@ def test_the_cache_says_why_it_is_off(options, reason, train, tmp_path, log):
     train(**options, loss_config={"loss_function": "ce"})
     assert reason in log.text
     assert not entries(tmp_path)
+
+
+def test_variants_of_a_clip_come_round_in_turn_and_are_cached(train, tmp_path, monkeypatch):
+    keys = {"train_augmentations": ["white_noise", "speed"], "augmentation_variants": 2, "max_steps": 4, "lr": 0}
+    keys |= {"max_dropped_frames": 0, "loss_config": {"loss_function": "ce"}}
+    live, cached = train(**keys, cache_max_gb=0), train(**keys)
+    assert cached == pytest.approx(live, abs=1e-5) and len(entries(tmp_path)) == 16
+    assert live[2:] == pytest.approx(live[:2], abs=1e-5) and live[0] != pytest.approx(live[1], abs=1e-4)
+    assert train(**keys, seed=1) == pytest.approx(train(**keys, seed=1, cache_max_gb=0), abs=1e-5)
+    monkeypatch.delattr(TrainingRoot, "encode")
+    assert train(**keys) == cached

@@ -1,5 +1,6 @@
 """Prepares rows for the model. This runs in the loader's workers, beside the step."""
 
+import hashlib
 import itertools
 from dataclasses import dataclass, field, replace
 
@@ -22,6 +23,21 @@ from ultravox.training.objectives.alignment import ClipTarget, Vocabulary
 
 
 @dataclass(frozen=True)
+class Variants:
+    """`count` fixed augmentations of each clip. With a count of 0, every use of a clip draws its own."""
+
+    count: int = 0
+    seed: int = 0
+
+    def of(self, row: Row) -> int:
+        return row.pass_number % (self.count or 1)
+
+    def generator(self, clip: Clip, row: Row) -> np.random.Generator:
+        sound = int.from_bytes(hashlib.sha256(clip.digest().encode()).digest()[:8])
+        return np.random.default_rng([self.seed, 4, sound, self.of(row)])
+
+
+@dataclass(frozen=True)
 class ExampleMaker:
     processor: UltravoxProcessor
     tokenizer: ChatTokenizer
@@ -30,6 +46,8 @@ class ExampleMaker:
     augmentations: list[Augmentation] = field(default_factory=list)
     max_dropped_frames: int = 0
     frame_dropout: float = 0.0
+    variants: Variants = Variants()
+    text_only_share: float = 0.0
     vocabulary: Vocabulary | None = None
     cache: FrozenCache | None = None
 
@@ -46,16 +64,18 @@ class ExampleMaker:
         if limit and len(sequence.ids) > limit:
             raise InputError(f"The row is too long: it has {len(sequence.ids)} tokens, and the LLM takes {limit}.")
 
-    def features(self, clip: Clip, max_seconds: float, rng: np.random.Generator) -> tuple[list[torch.Tensor], float]:
+    def features(self, clip: Clip, row: Row, rng: np.random.Generator) -> tuple[list[torch.Tensor], float]:
         """The encoder's input for each chunk, and the clip's length in seconds."""
-        samples = clip.read(max_seconds)
+        samples = clip.read(row.max_seconds)
+        rng = self.variants.generator(clip, row) if self.variants.count else rng
         return self.processor.features(augment(samples, self.augmentations, rng)), len(samples) / SAMPLE_RATE
 
-    def _chunks(self, clip: Clip, max_seconds: float, rng: np.random.Generator) -> tuple[list[AudioChunk], float]:
-        stored = self.cache.read(self.cache.clip_key(clip)) if self.cache and self.cache.encoder_identity else None
-        if stored is not None and (seconds := float(stored.pop("seconds"))) <= max_seconds:
+    def _chunks(self, clip: Clip, row: Row, rng: np.random.Generator) -> tuple[list[AudioChunk], float]:
+        cache = self.cache
+        stored = cache.read(cache.clip_key(clip, self.variants.of(row))) if cache and cache.encoder_identity else None
+        if stored is not None and (seconds := float(stored.pop("seconds"))) <= row.max_seconds:
             return [AudioChunk(frames=stored[str(index)]) for index in range(len(stored))], seconds
-        features, seconds = self.features(clip, max_seconds, rng)
+        features, seconds = self.features(clip, row, rng)
         return [AudioChunk(features=chunk) for chunk in features], seconds
 
     def _frames_in(self, chunk: AudioChunk) -> int:
@@ -63,13 +83,25 @@ class ExampleMaker:
             return frame_count(self.processor.config.audio_config, chunk.features.shape[1])
         return 0 if chunk.frames is None else len(chunk.frames)
 
+    def _teacher_states(self, teacher: TokenSequence | None) -> torch.Tensor | None:
+        if teacher is None or not (self.cache and self.cache.teacher_identity):
+            return None
+        return (self.cache.read(self.cache.teacher_key(teacher)) or {}).get("states")
+
     def example(self, row: Row) -> Example:
         conversation, chat, teacher = self.text_of(row)
+        states = self._teacher_states(teacher)
+        if (
+            conversation.transcripts
+            and np.random.default_rng([self.seed, 5, *row.seed]).random() < self.text_only_share
+        ):
+            self.check_length(read := chat.with_transcripts())
+            return Example(read, [], 0.0, teacher, states, chat.reply_was_cut)
         # Two generators, so that a cache hit, which augments nothing, drops the same frames as a miss.
         sound_rng, frame_rng = (np.random.default_rng([self.seed, use, *row.seed]) for use in (2, 3))
         all_chunks, token_counts, total_seconds = [], [], 0.0
         for clip in conversation.clips:
-            chunks, seconds = self._chunks(clip, row.max_seconds, sound_rng)
+            chunks, seconds = self._chunks(clip, row, sound_rng)
             dropped = min(int(frame_rng.integers(self.max_dropped_frames + 1)), self._frames_in(chunks[0]) - 1)
             chunks[0] = replace(chunks[0], dropped=dropped)
             if self.frame_dropout:
@@ -82,10 +114,6 @@ class ExampleMaker:
             total_seconds += seconds
         student = chat.with_audio(token_counts)
         self.check_length(student)
-        stored = None
-        if teacher is not None and self.cache and self.cache.teacher_identity:
-            stored = self.cache.read(self.cache.teacher_key(teacher))
-        states = None if stored is None else stored["states"]
         example = Example(student, all_chunks, total_seconds, teacher, states, chat.reply_was_cut)
         return self._with_targets(example, conversation.transcripts, token_counts)
 

@@ -31,8 +31,8 @@ log = logging.getLogger(__name__)
 _HEADER_BYTES = 256
 _ROWS_PER_SURVEY = 64
 
-# A set, a row of it, and a clip of that row.
-Place = tuple[int, int, int]
+# A set, a row of it, a variant of its augmentation, and a clip of that row.
+Place = tuple[int, int, int, int]
 Entries = dict[str, Tensors]
 
 
@@ -53,7 +53,7 @@ class _Preparer:
             with contextlib.suppress(InputError):
                 conversation, _, teacher = self.maker.text_of(row)
                 for index, clip in enumerate(conversation.clips if self.cache.encoder_identity else []):
-                    found.append((False, self.cache.clip_key(clip), (*place[:2], index)))
+                    found.append((False, self.cache.clip_key(clip, place[2]), (*place[:3], index)))
                 if teacher is not None and self.cache.teacher_identity:
                     found.append((True, self.cache.teacher_key(teacher), place))
         return found
@@ -62,10 +62,10 @@ class _Preparer:
         prepared = {}
         for place, row in rows:
             with contextlib.suppress(InputError):
-                clip = self.maker.text_of(row)[0].clips[place[2]]
-                key = self.cache.clip_key(clip)
-                features = self.maker.features(clip, row.max_seconds, np.random.default_rng(0))
-                if self.cache.clip_key(clip) == key:  # not overwritten meanwhile
+                clip = self.maker.text_of(row)[0].clips[place[3]]
+                key = self.cache.clip_key(clip, place[2])
+                features = self.maker.features(clip, row, np.random.default_rng(0))
+                if self.cache.clip_key(clip, place[2]) == key:  # not overwritten meanwhile
                     prepared[key] = features
         return prepared
 
@@ -96,12 +96,19 @@ class CacheFiller:
         self.room = 0.0
 
     def _prepared(self, function: Callable[[Any], Any], groups: list[list[Place]]) -> Any:
-        rows = ([(place, self.sets[place[0]].row(place[1])) for place in group] for group in groups)
+        rows = (
+            [(place, self.sets[place[0]].row(place[1], pass_number=place[2])) for place in group] for group in groups
+        )
         return contextlib.closing(prefetch(function, rows, self.workers if len(groups) > 1 else 0))
 
     def _survey(self) -> tuple[dict[str, Place], dict[str, Place]]:
         """Each distinct clip, and each distinct teacher text, with the first row that has it."""
-        places = [(index, row, 0) for index, data_set in enumerate(self.sets) for row in range(data_set.size)]
+        places = [
+            (index, row, variant, 0)
+            for index, data_set in enumerate(self.sets)
+            for row in range(data_set.size)
+            for variant in range(self.plan.variants[index])
+        ]
         mine = _in_groups(places, _ROWS_PER_SURVEY)[self.ranks.rank :: self.ranks.size]
         with self._prepared(self.preparer.keys, mine) as results:
             found = list(itertools.chain.from_iterable(results))

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import math
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +37,7 @@ _SAMPLED_ROWS = 32
 class CachePlan:
     cache: FrozenCache
     set_indices: list[int]
+    variants: list[int]  # of each of those sets' clips
     limit_bytes: float
     clip_bytes: float
     teacher_bytes: float
@@ -102,8 +104,14 @@ def plan_cache(session: Session, loaded: dict[str, Any], other_teacher: Backbone
     except OSError as error:
         raise InputError(f"Cannot make cache_dir {folder}: {error.strerror}. Choose another.") from error
     limit = settings.cache_max_gb * 1e9
-    sizes = [[size * data_set.size for size in _bytes_per_row(data_set, maker, root)] for data_set in sets]
-    frame_bytes, teacher_bytes = (sum(column) for column in zip(*sizes, strict=True))
+    # The warm start and the steps both begin with a clip's first variant.
+    longest = max(session.steps, warm_rows / mix.global_batch)
+    variants = [min(maker.variants.count or 1, math.ceil(mix.passes_over(one, longest))) for one in sets]
+    frame_bytes = teacher_bytes = 0.0
+    for data_set, count in zip(sets, variants, strict=True):
+        frames, states = _bytes_per_row(data_set, maker, root)
+        frame_bytes += frames * data_set.size * count
+        teacher_bytes += states * data_set.size
     # Half of the free space is left alone, since checkpoints may need it.
     held = sum(status.st_size for _, status in entries_in(folder))
     room = limit = min(limit, held + shutil.disk_usage(folder).free / 2)
@@ -130,8 +138,8 @@ def plan_cache(session: Session, loaded: dict[str, Any], other_teacher: Backbone
             room -= teacher_bytes
     if root.encoder_trains and not (warm_rows and session.progress.step == 0):  # it is frozen in the warm start
         log.info("Frames are not cached: the encoder trains.")
-    elif any(augmentation.is_random for augmentation in maker.augmentations):
-        log.info("Frames are not cached: augmentation is random.")
+    elif any(augmentation.is_random for augmentation in maker.augmentations) and not maker.variants.count:
+        log.info("Frames are not cached: augmentation is random. augmentation_variants would fix it in advance.")
     elif frame_bytes > room:
         log.info("Frames are not cached: they need %.3g GB, and cache_max_gb or the disk has less.", frame_bytes / 1e9)
     else:
@@ -142,9 +150,9 @@ def plan_cache(session: Session, loaded: dict[str, Any], other_teacher: Backbone
             extractor,
             maker.augmentations,
         )
-        details += (config.pad_audio_to_30s,)
+        details += (config.pad_audio_to_30s, [vars(one) for one in maker.augmentations], maker.variants.seed)
         encoder = _identity(audio, root, overlay(audio), *details)
     if not (teacher or encoder):
         return None
     indices = [index for index, data_set in enumerate(mix.sets) if any(data_set is chosen for chosen in sets)]
-    return CachePlan(FrozenCache(folder, encoder, teacher), indices, limit, frame_bytes, teacher_bytes)
+    return CachePlan(FrozenCache(folder, encoder, teacher), indices, variants, limit, frame_bytes, teacher_bytes)

@@ -42,8 +42,8 @@ class FrozenCache:
     encoder_identity: str | None
     teacher_identity: str | None
 
-    def clip_key(self, clip: Clip) -> str:
-        return hashlib.sha256(f"{self.encoder_identity}\0{clip.digest()}".encode()).hexdigest()
+    def clip_key(self, clip: Clip, variant: int) -> str:
+        return hashlib.sha256(f"{self.encoder_identity}\0{clip.digest()}\0{variant}".encode()).hexdigest()
 
     def teacher_key(self, sequence: TokenSequence) -> str:
         parts = (str(self.teacher_identity).encode(), sequence.ids.tobytes(), sequence.marks.astype(bool).tobytes())

@@ -29,6 +29,7 @@ RESULT_KEYS = (
     *("text_model", "audio_model", "model_load_dir", "data_type", "projector_hidden_size", "stack_factor"),
     *("projector_ln_mid", "audio_latency_block_size", "chat_template", "chat_template_kwargs"),
     *("text_model_lora_config", "audio_model_lora_config", "loss_config", "loss_mask_type", "max_response_tokens"),
+    *("augmentation_variants", "text_only_share"),
     *("train_dataset_args", "train_augmentations", "max_dropped_frames", "seed", "optimizer", "lr", "lr_scheduler"),
     *(
         "lr_scheduler_kwargs",

@@ -114,7 +114,7 @@ class WarmStart:
     def _train(self, order: Mix, bar: ProgressBar | None) -> None:
         session, progress, ranks = self.session, self.session.progress, self.ranks
         noise = {"max_dropped_frames": self.projector.stack_factor - 1, "frame_dropout": self.settings.frame_dropout}
-        maker = dataclasses.replace(session.maker, seed=session.maker.seed + 1, **noise)  # type: ignore[arg-type]
+        maker = dataclasses.replace(session.maker, seed=session.maker.seed + 1, text_only_share=0.0, **noise)  # type: ignore[arg-type]
         mix = Mix(order.sets, self.settings.batch_size, order.seed + 1, order.shuffle)
         rows = (mix.rows(step, ranks.rank, ranks.size) for step in range(progress.alignment_step, self.steps))
         with contextlib.closing(prefetch(maker.examples, rows, session.workers)) as batches:

@@ -27,7 +27,7 @@ from ultravox.model.model_files import current_revision
 from ultravox.runtime.hardware import choose_dtype
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.batching.batches import Collator
-from ultravox.training.batching.examples import ExampleMaker
+from ultravox.training.batching.examples import ExampleMaker, Variants
 from ultravox.training.checkpoints.run_folder import result_identity
 from ultravox.training.objectives.alignment import Vocabulary
 from ultravox.training.setup.model_setup import ModelSetup, set_up_model, set_up_processor
@@ -132,7 +132,9 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
         max_tokens=settings.pass_token_limit(ranks.device.type),
         multiple_of=LENGTH_STEP if ranks.device.type == "cpu" and dtype != torch.float32 else 1,
     )
-    noise = (augmentations, settings.max_dropped_frames, settings.frame_dropout)
+    varies = settings.augmentation_variants and any(augmentation.is_random for augmentation in augmentations)
+    variants = Variants(settings.augmentation_variants, settings.seed) if varies else Variants()
+    noise = (augmentations, settings.max_dropped_frames, settings.frame_dropout, variants, settings.text_only_share)
     maker = ExampleMaker(processor, tokenizer, collator, settings.seed, *noise)
     for data_set in (*train_sets, *val_sets):
         quick_check(data_set, maker, settings.max_skipped_share)

@@ -124,6 +124,10 @@ class TrainSettings:
     eval_dataset_args: DatasetArgs = field(default_factory=DatasetArgs)
     train_augmentations: list[Any] = structured()
     """Changes to training audio, each a name or '{name, p, ...}'."""
+    augmentation_variants: int = 0
+    """Draw only this many versions of each training clip, one for each pass in turn, so that they can be cached."""
+    text_only_share: float = 0.0
+    """Train this share of the rows, drawn afresh in each pass, with the transcript in place of the clip."""
     eval_augmentations: list[Any] = structured()
     """Changes to the audio of eval_sets."""
     max_dropped_frames: int = 0
@@ -293,6 +297,11 @@ class TrainSettings:
         )
         if max(self.frame_dropout, self.alignment_config.frame_dropout) >= 1:
             raise InputError("frame_dropout must be below 1.")
+        at_least(0, self, "augmentation_variants", "text_only_share")
+        if self.text_only_share >= 1:
+            raise InputError("text_only_share must be below 1.")
+        if self.text_only_share and not self.text_model_lora_config.trains:
+            raise InputError("text_only_share teaches only the LLM, which is frozen. Set text_model_lora_config.r.")
         at_least(-1, self, "max_steps")
         at_least(2, self, "projector_hidden_size")
         at_least(0, self.loss_config, "eot_loss_weight", prefix="loss_config.")
