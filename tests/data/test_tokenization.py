@@ -10,7 +10,6 @@ from ultravox.data.records import Record
 from ultravox.data.settings import SetEntry
 from ultravox.data.tokenization import AUDIO_ID, END_OF_TURN, ChatTokenizer
 from ultravox.model.chat_text import ChatText
-from ultravox.model.input_errors import InputError
 
 TALK = [
     {"role": "user", "content": "one"},
@@ -99,9 +98,10 @@ def test_tools_are_shown_and_a_tool_call_is_learnt():
     assert under_loss(answered.sequence).endswith("</call><|im_end|>left right<|im_end|>")
 
 
-def test_a_template_that_drops_tool_calls_is_refused():
-    with pytest.raises(InputError, match="does not write tool calls"):
-        tokenized({"messages": [TALK[2], CALL]}, "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}")
+def test_a_template_that_drops_tool_calls_gets_ours(log):
+    chat = tokenized({"messages": [TALK[2], CALL]}, "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}")
+    assert under_loss(chat.sequence) == "@go to: 1<|im_end|>"
+    assert "ultravox's tool template" in log.text
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Turns a row's columns into a conversation with its clips."""
 
-import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +9,18 @@ from ultravox.data.clips import Clip
 from ultravox.data.records import AUDIO_COLUMNS, TEXT_COLUMNS, Record, column_name
 from ultravox.data.settings import SetEntry
 from ultravox.data.templates import render_template
-from ultravox.model.chat_text import AUDIO_PLACEHOLDER, DEFAULT_PROMPT, Message, as_literal, check_placeholders
 from ultravox.model.input_errors import InputError
+from ultravox.model.messages import (
+    AUDIO_PLACEHOLDER,
+    DEFAULT_PROMPT,
+    Message,
+    as_literal,
+    check_placeholders,
+    count_placeholders,
+    read_list,
+    read_message,
+    read_tools,
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,10 @@ class Conversation:
     tools: list[Any] | None
     clips: list[Clip]
     transcripts: list[str] | None
+
+    @property
+    def messages(self) -> list[Message]:
+        return self.turns if self.reply is None else [*self.turns, self.reply]
 
 
 def _present(value: Any) -> bool:
@@ -56,19 +69,8 @@ def _number(columns: dict[str, Any], *names: str) -> float | None:
     return number
 
 
-def _structure(value: Any, column: str) -> list[Any]:
-    """A list, which a spreadsheet's cell holds as JSON."""
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except ValueError as error:
-        raise InputError(f"'{column}' is not valid JSON: {error}.") from error
-    if not isinstance(value, list):
-        raise InputError(f"'{column}' must be a list.")
-    return value
-
-
 def _items(value: Any, column: str, several: bool) -> list[Any]:
-    return _structure(value, column) if several or isinstance(value, list) else [value]
+    return read_list(value, column) if several or isinstance(value, list) else [value]
 
 
 def _locate(value: Any, folder: Path | None) -> str | bytes:
@@ -107,42 +109,10 @@ def read_clips(record: Record, audio_field: str | None = None) -> list[Clip]:
     return [Clip(_locate(file, record.folder), start or 0.0, end, picked) for file in files]
 
 
-def _content(content: Any) -> str:
-    """OpenAI's content, which may be a list of parts. An audio part stands for the row's next clip."""
-    if not isinstance(content, list):
-        return "" if content is None else content if isinstance(content, str) else _text(content, "content")
-    parts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", "audio", "input_audio"):
-            raise InputError(f"A part of a message must be text or audio, not {part!r:.60}.")
-        parts.append(str(part.get("text")) if kind == "text" else AUDIO_PLACEHOLDER)
-    return "".join(parts)
-
-
-def _tool_call(call: Any) -> dict[str, Any]:
-    """OpenAI stores the arguments as JSON text, and chat templates want them as values."""
-    function = call.get("function") if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not function.get("name"):
-        raise InputError("A tool call must be {type: function, function: {name, arguments}}.")
-    arguments = function.get("arguments") or {}
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except ValueError as error:
-        raise InputError(f"The arguments of the call to {function['name']} are not valid JSON.") from error
-    return {**call, "function": {**function, "arguments": arguments}}
-
-
 def _message(given: Any) -> Message:
-    if not isinstance(given, dict) or not isinstance(given.get("role"), str):
-        raise InputError("Each of 'messages' must be {role, content}.")
-    # Parquet gives every message every field, as null.
-    message = {name: value for name, value in given.items() if _present(value)}
-    message["role"], content = given["role"].strip().lower(), _content(given.get("content"))
-    message["content"] = content if message["role"] == "user" else as_literal(content)
-    if "tool_calls" in message:
-        message["tool_calls"] = [_tool_call(call) for call in _structure(message["tool_calls"], "tool_calls")]
-    return message
+    message = read_message(given)
+    # Only the user speaks.
+    return message if message["role"] == "user" else message | {"content": as_literal(message["content"])}
 
 
 def _transcripts(record: Record, columns: dict[str, Any], entry: SetEntry, clips: int) -> list[str] | None:
@@ -164,7 +134,7 @@ def _turns(record: Record, columns: dict[str, Any], entry: SetEntry, clips: int)
     if entry.user_template is not None:
         turns = [{"role": "user", "content": render_template(entry, "user_template", record.values)}]
     elif _present(columns.get("messages")):
-        turns = [_message(message) for message in _structure(columns["messages"], "messages")]
+        turns = [_message(message) for message in read_list(columns["messages"], "messages")]
     elif _present(columns.get("prompt")) and (prompt := _text(columns["prompt"], "prompt")):
         turns = [{"role": "user", "content": prompt}]
     elif clips:
@@ -175,6 +145,17 @@ def _turns(record: Record, columns: dict[str, Any], entry: SetEntry, clips: int)
         system = render_template(entry, "system_prompt_template", record.values)
         turns = [{"role": "system", "content": system}, *(turn for turn in turns if turn["role"] != "system")]
     return turns
+
+
+def _reply(record: Record, columns: dict[str, Any], entry: SetEntry, transcripts: list[str] | None) -> Message | None:
+    """Only `response` can ask for an empty reply. An empty transcript or template is a missing label."""
+    if entry.assistant_template is not None:
+        text = render_template(entry, "assistant_template", record.values).strip()
+    elif columns.get("response") not in (None, []):
+        return {"role": "assistant", "content": as_literal(_text(columns["response"], "response"))}
+    else:
+        text = " ".join(transcripts or [])
+    return {"role": "assistant", "content": text} if text else None
 
 
 def read_conversation(record: Record, entry: SetEntry) -> Conversation:
@@ -188,13 +169,8 @@ def read_conversation(record: Record, entry: SetEntry) -> Conversation:
     reply = turns.pop() if turns and turns[-1]["role"] == "assistant" else None
     if not turns:
         raise InputError("'messages' has no turn before the reply.")
-    if entry.assistant_template is not None:
-        reply = {"role": "assistant", "content": render_template(entry, "assistant_template", record.values).strip()}
-    elif reply is None:
-        response = _first(columns, ("response",))
-        text = " ".join(transcripts or []) if response is None else as_literal(_text(response, "response"))
-        reply = {"role": "assistant", "content": text}
-    check_placeholders(sum(turn["content"].count(AUDIO_PLACEHOLDER) for turn in turns), len(clips))
-    tools = _structure(columns["tools"], "tools") if _present(columns.get("tools")) else None
-    answered = reply["content"].strip() or reply.get("tool_calls")
-    return Conversation(turns, reply if answered else None, tools, clips, transcripts)
+    if reply is None or entry.assistant_template is not None:
+        reply = _reply(record, columns, entry, transcripts)
+    check_placeholders(count_placeholders(turns), len(clips))
+    tools = read_tools(columns["tools"]) if _present(columns.get("tools")) else None
+    return Conversation(turns, reply, tools or None, clips, transcripts)

@@ -113,7 +113,9 @@ class DelimitedText:
             )
             return Record({}, str(self.path), line, problem=problem)
         padded = itertools.chain(cells, itertools.repeat(""))
-        values = {name: cell for name, cell in zip(self._columns, padded, strict=False) if name}
+        values: dict[str, Any] = {name: cell for name, cell in zip(self._columns, padded, strict=False) if name}
+        # A sheet has no null, so its blank response is a missing one, not a wish for silence.
+        values |= {name: None for name, cell in values.items() if column_name(name) == "response" and not cell.strip()}
         return Record(values, str(self.path), line, self.path.parent)
 
     def metadata(self, index: int) -> dict[str, Any]:

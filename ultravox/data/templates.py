@@ -9,8 +9,8 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ultravox.data.settings import SetEntry
-from ultravox.model.chat_text import as_literal
 from ultravox.model.input_errors import InputError
+from ultravox.model.messages import as_literal, map_text
 
 TEMPLATE_KEYS = ("user_template", "assistant_template", "transcript_template", "system_prompt_template")
 _PUNCTUATION_TAGS = {"COMMA": ",", "PERIOD": ".", "QUESTIONMARK": "?", "EXCLAMATIONPOINT": "!"}
@@ -45,17 +45,9 @@ def check_templates(entry: SetEntry) -> None:
             raise InputError(f"{key} of '{entry.name}' is not a valid template: {error.message}.") from error
 
 
-def _literal(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_literal(item) for item in value]
-    if isinstance(value, dict):
-        return {name: _literal(item) for name, item in value.items()}
-    return as_literal(value) if isinstance(value, str) else value
-
-
 def render_template(entry: SetEntry, key: str, row: dict[str, Any]) -> str:
     # Only a prompt column may place a clip.
-    values = {name: value if name.endswith("prompt") else _literal(value) for name, value in row.items()}
+    values = {name: value if name.endswith("prompt") else map_text(as_literal, value) for name, value in row.items()}
     try:
         return compile_template(getattr(entry, key)).render({**values, **(entry.user_template_args or {})})
     except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:

@@ -18,8 +18,8 @@ from ultravox.data.records import estimated_seconds
 from ultravox.evaluation.estimates import Answer
 from ultravox.inference.responder import Request
 from ultravox.model.audio_encoders import FRAMES_PER_SECOND, encoded_seconds
-from ultravox.model.chat_text import AUDIO_PLACEHOLDER, TOKEN_BREAK, Message, with_transcripts
 from ultravox.model.input_errors import InputError
+from ultravox.model.messages import AUDIO_PLACEHOLDER, TOKEN_BREAK, Message, with_transcripts
 from ultravox.model.ultravox_processing import UltravoxProcessor
 from ultravox.model.waveforms import SAMPLE_RATE
 from ultravox.runtime.journal import Journal

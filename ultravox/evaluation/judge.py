@@ -6,8 +6,8 @@ from typing import Any
 
 from ultravox.evaluation.estimates import Answer, Measurement
 from ultravox.inference.text_models import Chat, ServerModel, open_text_model
-from ultravox.model.chat_text import as_literal
 from ultravox.model.input_errors import InputError
+from ultravox.model.messages import as_literal
 from ultravox.model.model_files import read_backbone_config
 
 _CRITERION = "Does the reply answer the question correctly, in agreement with the reference?"

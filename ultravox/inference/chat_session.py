@@ -10,8 +10,8 @@ import numpy as np
 import torch
 import transformers
 
-from ultravox.model.chat_text import Message, as_literal
 from ultravox.model.input_errors import InputError
+from ultravox.model.messages import Message, as_literal
 from ultravox.model.ultravox_model import UltravoxModel
 from ultravox.model.ultravox_pipeline import sampling_options
 from ultravox.model.ultravox_processing import UltravoxProcessor

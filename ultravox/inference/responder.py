@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ultravox.engine.decoding import Decoding
-from ultravox.model.chat_text import DEFAULT_PROMPT, Message
+from ultravox.model.messages import DEFAULT_PROMPT, Message
 from ultravox.model.ultravox_processing import UltravoxProcessor
 
 

@@ -7,8 +7,8 @@ import torch
 
 from ultravox.inference.chat_session import ChatSession, load_model
 from ultravox.inference.settings import InferSettings
-from ultravox.model.chat_text import AUDIO_PLACEHOLDER
 from ultravox.model.input_errors import InputError
+from ultravox.model.messages import AUDIO_PLACEHOLDER
 from ultravox.model.ultravox_pipeline import read_request
 from ultravox.model.waveforms import read_audio
 

@@ -16,8 +16,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ultravox.data.tokenization import ChatTokenizer
 from ultravox.model.backbones import Backbone
-from ultravox.model.chat_text import TOKEN_BREAK, ChatText, Message, with_transcripts
+from ultravox.model.chat_text import ChatText
 from ultravox.model.input_errors import InputError
+from ultravox.model.messages import TOKEN_BREAK, Message, with_transcripts
 from ultravox.model.model_files import read_backbone_config
 from ultravox.runtime.hardware import choose_device, choose_dtype
 

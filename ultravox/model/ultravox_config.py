@@ -53,6 +53,10 @@ class UltravoxConfig(transformers.PreTrainedConfig):
     text_model_lora_config: dict[str, Any] | None = None
     text_model_quantization: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    default_prompt: str | None = None
+    default_system_prompt: str | None = None
+    default_tools: list[dict[str, Any]] | None = None
+    constrain: bool = False
     stop_token_ids: list[int] | None = None
     loop_guard_tokens: int = 0
     vocab_size: int | None = None

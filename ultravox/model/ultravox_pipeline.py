@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import transformers
 
-from .chat_text import AUDIO_PLACEHOLDER, DEFAULT_PROMPT, Message, check_placeholders
 from .input_errors import InputError
+from .messages import AUDIO_PLACEHOLDER, DEFAULT_PROMPT, Message, check_placeholders
 
 # Importing these makes transformers copy every file of the model into its module cache with this one.
 from .ultravox_model import UltravoxModel

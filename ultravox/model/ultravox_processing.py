@@ -13,8 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import cached_file
 
 from .audio_encoders import W2V_BERT, WHISPER, frame_count
-from .chat_text import AUDIO_PLACEHOLDER, ChatText, check_placeholders
+from .chat_text import ChatText
 from .input_errors import InputError, first_line
+from .messages import AUDIO_PLACEHOLDER, check_placeholders
 from .model_files import hub_revision
 from .ultravox_config import ACCESS_OPTIONS, AUTO_MAP, UltravoxConfig, hub_options_of
 from .wandb_artifacts import local_source

@@ -9,8 +9,8 @@ from ultravox.data.data_set import Row
 from ultravox.data.records import Record
 from ultravox.data.settings import SetEntry
 from ultravox.inference.text_models import Chat, open_text_model
-from ultravox.model.chat_text import AUDIO_PLACEHOLDER
 from ultravox.model.input_errors import InputError
+from ultravox.model.messages import AUDIO_PLACEHOLDER
 from ultravox.preparing.jobs import Job, Values, plain_columns, write_jsonl
 from ultravox.preparing.settings import RespondSettings
 

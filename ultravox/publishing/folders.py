@@ -6,8 +6,8 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from ultravox.model.audio_encoders import WHISPER
 from ultravox.model.backbones import backbones_of
-from ultravox.model.chat_text import AUDIO_PLACEHOLDER
 from ultravox.model.input_errors import InputError
+from ultravox.model.messages import AUDIO_PLACEHOLDER
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.model.ultravox_model import UltravoxModel
 from ultravox.model.ultravox_processing import UltravoxProcessor

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 import transformers
 
-from ultravox.model.chat_text import DEFAULT_PROMPT
 from ultravox.model.input_errors import InputError, first_line
+from ultravox.model.messages import DEFAULT_PROMPT
 from ultravox.model.ultravox_model import UltravoxModel
 from ultravox.model.ultravox_processing import UltravoxProcessor
 from ultravox.model.waveforms import SAMPLE_RATE

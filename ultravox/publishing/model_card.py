@@ -11,8 +11,8 @@ import yaml
 from ultravox.cli.yaml_files import read_yaml
 from ultravox.evaluation.scoring import RESULTS_FILE
 from ultravox.model.backbones import backbones_of
-from ultravox.model.chat_text import AUDIO_PLACEHOLDER, DEFAULT_PROMPT
 from ultravox.model.input_errors import InputError
+from ultravox.model.messages import AUDIO_PLACEHOLDER, DEFAULT_PROMPT
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.model.wandb_artifacts import local_source
 from ultravox.publishing.settings import ExportSettings

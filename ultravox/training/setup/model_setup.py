@@ -9,6 +9,7 @@ import torch
 from ultravox.data.tokenization import ChatTokenizer
 from ultravox.model.audio_encoders import check_encoder
 from ultravox.model.backbones import Backbone, backbones_of
+from ultravox.model.chat_text import read_template
 from ultravox.model.input_errors import InputError
 from ultravox.model.lora_adapters import DEFAULT_ALPHA, DEFAULT_TARGETS, has_lora
 from ultravox.model.model_files import current_revision, portable_id
@@ -82,7 +83,7 @@ def set_up_model(settings: TrainSettings, dtype: torch.dtype) -> ModelSetup:
     load_dir = settings.model_load_dir and local_source(settings.model_load_dir)
     config = _loaded_config(settings, load_dir) if load_dir else _new_config(settings)
     config.dtype = dtype
-    for key in ("pad_audio_to_30s", "loop_guard_tokens"):  # which, unlike the shape, a loaded model may change
+    for key in ("pad_audio_to_30s", "loop_guard_tokens", "constrain"):  # unlike its shape, a model may change these
         if getattr(settings, key) is not None:
             setattr(config, key, getattr(settings, key))
         setattr(settings, key, getattr(config, key))
@@ -111,7 +112,7 @@ def set_up_processor(settings: TrainSettings, setup: ModelSetup) -> tuple[Ultrav
         UltravoxProcessor.from_pretrained(setup.load_dir) if setup.load_dir else UltravoxProcessor.from_config(config)
     )
     if settings.chat_template:
-        parts.tokenizer.chat_template = settings.chat_template
+        parts.tokenizer.chat_template = settings.chat_template = read_template(settings.chat_template)
     processor = UltravoxProcessor(parts.audio_processor, parts.tokenizer, config)
     tokenizer = ChatTokenizer(processor.chat, settings.loss_mask_type, settings.max_response_tokens)
     config.stop_token_ids = list(dict.fromkeys([tokenizer.end_of_turn_id, *(config.stop_token_ids or [])]))

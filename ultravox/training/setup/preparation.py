@@ -18,6 +18,7 @@ from ultravox.data.mix import Mix
 from ultravox.data.opening import open_sets
 from ultravox.data.settings import DatasetArgs, SetChoice
 from ultravox.data.skip_log import too_many_skipped
+from ultravox.data.trained_defaults import adopt_conversations
 from ultravox.engine.cpu_shapes import LENGTH_STEP
 from ultravox.engine.llm_families import all_packed
 from ultravox.evaluation.scoring import check_scoring
@@ -125,6 +126,7 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
     if settings.backend == "xla":
         check_for_xla(settings, setup.config)
     processor, tokenizer = set_up_processor(settings, setup)
+    adopt_conversations(processor, train_sets)
     collator = Collator(
         packed=all_packed(setup.config.text_config, setup.teacher and setup.teacher.config)
         and settings.backend != "xla",

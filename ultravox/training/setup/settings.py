@@ -93,8 +93,10 @@ class TrainSettings:
     """Pad every clip to 30 s, as llama.cpp does, for a GGUF export. Unset: false, or the loaded model's."""
     loop_guard_tokens: int | None = None
     """The saved model's replies never repeat a run of this many tokens. 0 is off. Unset: 0, or the loaded model's."""
+    constrain: bool | None = None
+    """The saved model's tool calls always fit their schema. Unset: false, or the loaded model's."""
     chat_template: str | None = None
-    """Jinja text to use in place of the tokenizer's chat template."""
+    """Jinja text, or a file of it, to use in place of the tokenizer's chat template."""
     chat_template_kwargs: dict[str, Any] = structured(dict)
     """Arguments of the chat template. enable_thinking is false unless set."""
 

@@ -4,9 +4,9 @@ import logging
 
 from ultravox.data.settings import DISTILLATION
 from ultravox.model.backbones import Backbone
-from ultravox.model.chat_text import AUDIO_PLACEHOLDER
 from ultravox.model.input_errors import InputError
 from ultravox.model.lora_adapters import has_lora
+from ultravox.model.messages import AUDIO_PLACEHOLDER
 from ultravox.model.model_files import current_revision, portable_id, read_backbone_config
 from ultravox.model.quantized_layers import QAT
 from ultravox.model.ultravox_config import UltravoxConfig

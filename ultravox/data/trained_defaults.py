@@ -1,0 +1,56 @@
+"""Finds how a run's rows ask their question, so that the saved model can ask it the same way."""
+
+import collections
+import contextlib
+import json
+import logging
+
+from ultravox.data.conversations import Conversation, read_conversation
+from ultravox.data.data_set import DataSet
+from ultravox.model.input_errors import InputError
+from ultravox.model.messages import AUDIO_PLACEHOLDER, DEFAULT_PROMPT, uses_tools
+from ultravox.model.ultravox_processing import UltravoxProcessor
+
+log = logging.getLogger(__name__)
+
+_SAMPLED_ROWS = 200
+
+
+def _sample(sets: list[DataSet]) -> list[tuple[Conversation, float]]:
+    """Conversations, each with the number of an epoch's rows that it stands for."""
+    sample = []
+    for data_set in sets:
+        rows = data_set.sample(_SAMPLED_ROWS)
+        for row in rows:
+            with contextlib.suppress(InputError):  # the run itself lists the rows that it cannot use
+                sample.append((read_conversation(row.record, row.entry), data_set.size * data_set.weight / len(rows)))
+    return sample
+
+
+def _way_of_asking(conversation: Conversation) -> dict[str, object]:
+    first = conversation.turns[0]
+    prompt = next(turn["content"] for turn in conversation.turns if AUDIO_PLACEHOLDER in turn["content"])
+    return {
+        "default_prompt": prompt if prompt.count(AUDIO_PLACEHOLDER) == 1 and prompt != DEFAULT_PROMPT else None,
+        "default_system_prompt": first["content"] if first["role"] == "system" else None,
+        "default_tools": conversation.tools,
+    }
+
+
+def adopt_conversations(processor: UltravoxProcessor, train_sets: list[DataSet]) -> None:
+    """Give the model a template that carries the rows' tools, and as defaults what most rows with audio share."""
+    sample = _sample(train_sets)
+    if any(uses_tools(conversation.messages, conversation.tools) for conversation, _ in sample):
+        processor.chat.adopt_tool_template()
+    counts: dict[str, dict[str, float]] = collections.defaultdict(lambda: collections.defaultdict(float))
+    for conversation, weight in sample:
+        for key, value in _way_of_asking(conversation).items() if conversation.clips else ():
+            counts[key][json.dumps(value, ensure_ascii=False)] += weight
+    for key, weights in counts.items():
+        commonest, weight = max(weights.items(), key=lambda item: item[1])
+        shared = weight > sum(weights.values()) / 2
+        setattr(processor.config, key, json.loads(commonest) if shared else None)
+        if not shared:
+            log.info("The model gets no %s, as none is shared by most training rows.", key)
+        elif getattr(processor.config, key) is not None:
+            log.info("The model's %s is that of its training rows: %.100s", key, commonest)
