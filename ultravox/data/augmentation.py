@@ -4,11 +4,12 @@ import dataclasses
 import io
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from ultravox.cli.typed_values import convert, normal_key, suggestion
+from ultravox.data import acoustics
 from ultravox.data.clips import Clip
 from ultravox.model.input_errors import InputError, require
 from ultravox.model.waveforms import SAMPLE_RATE, read_audio, resample
@@ -41,11 +42,19 @@ def _through_codec(samples: np.ndarray, container_format: str, codec: str, bit_r
     return _fit(read_audio(file.getvalue()), len(samples))
 
 
+class Sound(NamedTuple):
+    """`speech_share` is how much of it is the clip itself, and not silence that was added."""
+
+    samples: np.ndarray
+    speech_share: float = 1.0
+
+
 @dataclass
 class Augmentation:
     """A list of numbers is one value, or the two ends of a range to draw from."""
 
     draws_noise: ClassVar[bool] = False
+    limits: ClassVar[dict[str, tuple[float, float]]] = {}
     p: float = 1.0
 
     def check(self, name: str) -> None:
@@ -54,6 +63,9 @@ class Augmentation:
         for key, value in vars(self).items():
             if isinstance(value, list) and len(value) not in (1, 2):
                 raise InputError(f"{key} of the augmentation '{name}' must be a number or [lowest, highest].")
+        for key, (low, high) in self.limits.items():
+            if not all(low <= value <= high for value in getattr(self, key)):
+                raise InputError(f"{key} of the augmentation '{name}' must be from {low:g} to {high:g}.")
 
     @property
     def is_random(self) -> bool:
@@ -62,6 +74,9 @@ class Augmentation:
 
     def apply(self, samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         raise NotImplementedError
+
+    def change(self, sound: Sound, rng: np.random.Generator) -> Sound:
+        return sound._replace(samples=self.apply(sound.samples, rng))
 
 
 @dataclass
@@ -80,10 +95,11 @@ class WhiteNoise(Augmentation):
     def noise(self, length: int, rng: np.random.Generator) -> np.ndarray:
         return rng.standard_normal(length)
 
-    def apply(self, samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        noise = self.noise(len(samples), rng)
-        wanted_power = np.mean(samples**2) / 10 ** (_draw(self.snr_db, rng) / 10)
-        return samples + noise * np.sqrt(wanted_power / max(float(np.mean(noise**2)), 1e-20))
+    def change(self, sound: Sound, rng: np.random.Generator) -> Sound:
+        noise = self.noise(len(sound.samples), rng)
+        wanted_power = np.mean(sound.samples**2) / sound.speech_share / 10 ** (_draw(self.snr_db, rng) / 10)
+        scale = np.sqrt(wanted_power / max(float(np.mean(noise**2)), 1e-20))
+        return sound._replace(samples=sound.samples + noise * scale)
 
 
 @dataclass
@@ -93,6 +109,12 @@ class PinkNoise(WhiteNoise):
         # Flat below 20 Hz, so that inaudible rumble does not take up the power.
         frequencies = np.fft.rfftfreq(length, 1 / SAMPLE_RATE).clip(min=20)
         return np.fft.irfft(spectrum / np.sqrt(frequencies), length)
+
+
+@dataclass
+class HouseholdNoise(WhiteNoise):
+    def noise(self, length: int, rng: np.random.Generator) -> np.ndarray:
+        return acoustics.household_noise(length, rng)
 
 
 @dataclass
@@ -115,16 +137,55 @@ class FolderNoise(WhiteNoise):
 
 @dataclass
 class Speed(Augmentation):
+    limits: ClassVar = {"rate": (0.25, 4)}
     rate: list[float] = _range(0.9, 1.1)
-
-    def check(self, name: str) -> None:
-        super().check(name)
-        if not 0.25 <= min(self.rate) <= max(self.rate) <= 4:
-            raise InputError(f"rate of the augmentation '{name}' must be from 0.25 to 4.")
 
     def apply(self, samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         changed = resample(samples, SAMPLE_RATE * _draw(self.rate, rng), SAMPLE_RATE)
         return _fit(changed, max(len(changed), 1))
+
+
+@dataclass
+class Pitch(Augmentation):
+    limits: ClassVar = {"semitones": (-12, 12)}
+    semitones: list[float] = _range(-3, 3)
+
+    def apply(self, samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return acoustics.pitched(samples, _draw(self.semitones, rng))
+
+
+@dataclass
+class Silence(Augmentation):
+    limits: ClassVar = {"before_secs": (0, 30), "after_secs": (0, 30)}
+    before_secs: list[float] = _range(0, 1)
+    after_secs: list[float] = _range(0, 2)
+
+    def change(self, sound: Sound, rng: np.random.Generator) -> Sound:
+        before, after = (round(_draw(seconds, rng) * SAMPLE_RATE) for seconds in (self.before_secs, self.after_secs))
+        padded = np.pad(sound.samples, (before, after))
+        return Sound(padded, sound.speech_share * len(sound.samples) / len(padded))
+
+
+@dataclass
+class Reverb(Augmentation):
+    draws_noise = True
+    limits: ClassVar = {"rt60_secs": (0.01, 10), "direct_db": (-40, 60)}
+    rt60_secs: list[float] = _range(0.15, 0.7)
+    direct_db: list[float] = _range(0, 15)
+
+    def apply(self, samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        heard = acoustics.reverberated(samples, _draw(self.rt60_secs, rng), _draw(self.direct_db, rng), rng)
+        return acoustics.as_loud_as(heard, samples)
+
+
+@dataclass
+class Equalizer(Augmentation):
+    draws_noise = True
+    limits: ClassVar = {"spread_db": (0, 40)}
+    spread_db: list[float] = _range(3, 9)
+
+    def apply(self, samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return acoustics.as_loud_as(acoustics.coloured(samples, _draw(self.spread_db, rng), rng), samples)
 
 
 @dataclass
@@ -164,12 +225,8 @@ class ALaw(Augmentation):
 
 @dataclass
 class LossyCodec(Augmentation):
+    limits: ClassVar = {"kbps": (6, 256)}  # Opus's range
     kbps: list[float] = _range(6, 24)
-
-    def check(self, name: str) -> None:
-        super().check(name)
-        if not 6 <= min(self.kbps) <= max(self.kbps) <= 256:
-            raise InputError(f"kbps of the augmentation '{name}' must be from 6 to 256, which is Opus's range.")
 
     def apply(self, samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return _through_codec(samples, "ogg", "libopus", round(_draw(self.kbps, rng) * 1000))
@@ -179,8 +236,13 @@ AUGMENTATIONS: dict[str, type[Augmentation]] = {
     "gain": Gain,
     "white_noise": WhiteNoise,
     "pink_noise": PinkNoise,
+    "household_noise": HouseholdNoise,
     "background_noise": FolderNoise,
     "speed": Speed,
+    "pitch": Pitch,
+    "silence": Silence,
+    "reverb": Reverb,
+    "equalizer": Equalizer,
     "8khz_resample": NarrowBand,
     "telephone_bandpass": TelephoneBand,
     "mulaw": MuLaw,
@@ -202,7 +264,9 @@ def read_augmentations(entries: list[Any], key: str) -> list[Augmentation]:
 
 
 def augment(samples: np.ndarray, augmentations: list[Augmentation], rng: np.random.Generator) -> np.ndarray:
+    sound = Sound(samples)
     for augmentation in augmentations:
         if rng.random() < augmentation.p:
-            samples = augmentation.apply(samples, rng).astype(np.float32)
-    return samples
+            changed, speech_share = augmentation.change(sound, rng)
+            sound = Sound(changed.astype(np.float32), speech_share)
+    return sound.samples

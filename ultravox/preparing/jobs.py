@@ -33,6 +33,19 @@ def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
     write_atomically(path, (json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
 
+def new_manifest(output: str) -> Path:
+    path = Path(output).expanduser().absolute()
+    if path.suffix != ".jsonl":
+        raise InputError(f"--output must be a .jsonl file, not {output}.")
+    _refuse_used(path)
+    return path
+
+
+def _refuse_used(output: Path) -> None:
+    if output.is_file() or (output.is_dir() and any(output.iterdir())):
+        raise InputError(f"{output} already exists, and is never overwritten. Choose another --output.")
+
+
 def plain_columns(row: Row) -> Values:
     """A row in the standard columns, with its set's templates applied and its other columns kept.
 
@@ -72,18 +85,21 @@ class Job:
         at_least(
             1,
             settings,
-            *(key for key in ("batch_size", "max_tokens", "rows_per_shard", "max_samples") if hasattr(settings, key)),
+            *(
+                key
+                for key in ("batch_size", "max_tokens", "rows_per_shard", "max_samples", "takes")
+                if hasattr(settings, key)
+            ),
         )
         self.settings, self.output = settings, Path(settings.output).expanduser().absolute()
         self.folder = self.output if into_folder else self.output.parent
         self._journal_path = (self.output / "work" if into_folder else self.output).with_suffix(
             PARTIAL_SUFFIX + "-work"
         )
-        if not into_folder and self.output.suffix != ".jsonl":
-            raise InputError(f"--output must be a .jsonl file, not {settings.output}.")
-        used = self.output.is_file() or (self.output.is_dir() and any(self.output.iterdir()))
-        if used and not self._journal_path.exists():
-            raise InputError(f"{settings.output} already exists, and is never overwritten. Choose another --output.")
+        if not into_folder and not self._journal_path.exists():
+            new_manifest(settings.output)
+        elif not self._journal_path.exists():
+            _refuse_used(self.output)
         use = one_of("input_split", settings.input_split, ("train", "validation", "test"))
         args = DatasetArgs(max_samples=settings.max_samples)
         (self.data_set,) = open_sets(
@@ -150,4 +166,5 @@ class Job:
                 name = SKIPPED_FILE if self.folder == self.output else f"{self.output.stem}.{SKIPPED_FILE}"
                 write_jsonl(self.folder / name, skipped)
                 log.warning("%d row(s) were left out, and are listed in %s.", len(skipped), self.folder / name)
-        log.info("Wrote %d rows to %s.", self.data_set.size - len(skipped), self.output)
+            written = sum(len(batch["rows"]) for batch in opened.results())
+        log.info("Wrote %d rows to %s.", written, self.output)

@@ -49,6 +49,22 @@ class SplitSettings(TaskSettings):
 
 
 @dataclass
+class ExpandSettings:
+    """Draw sentences from Home Assistant's templates, each with the tool call that it means."""
+
+    input: list[str] = structured()
+    """YAML files of intents, lists and expansion rules, or folders of them. They are merged in order."""
+    output: str = ""
+    """The JSONL manifest to write."""
+    count: int = 1000
+    """Rows to draw. The intents take turns."""
+    optional_share: float = 0.5
+    """How often a part in [brackets] is spoken."""
+    seed: int = 42
+    """Seeds the draws."""
+
+
+@dataclass
 class ModelTaskSettings(TaskSettings):
     batch_size: int = 16
     """Rows at a time."""
@@ -88,10 +104,18 @@ class TranscribeSettings(ModelTaskSettings):
 
 @dataclass
 class SpeakSettings(TaskSettings):
-    """Voice the text column with Piper."""
+    """Voice the text column with Piper. In a row's messages, the clip takes the sentence's place."""
 
     voices: list[str] = structured()
     """Piper voices to take in turn: names such as en_US-john-medium, or .onnx files. Unset: three English ones."""
+    takes: int = 1
+    """Clips of each row, each in the next voice and at a pace of its own."""
+    pace: list[float] = structured()
+    """The speed of speech, or the lowest and highest to draw from. Unset: 1, or 0.8 1.2 with several takes."""
+    noise_share: float = 0.0
+    """For this share of the rows, add a clip of noise with no speech, to which the reply is empty."""
+    seed: int = 42
+    """Seeds the paces and the noise. Piper's own variation cannot be seeded."""
 
 
 @dataclass
@@ -105,6 +129,7 @@ class PackSettings(TaskSettings):
 TASKS: dict[str, type] = {
     "check": CheckSettings,
     "split": SplitSettings,
+    "expand": ExpandSettings,
     "respond": RespondSettings,
     "transcribe": TranscribeSettings,
     "speak": SpeakSettings,

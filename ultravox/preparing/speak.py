@@ -1,5 +1,7 @@
 """Voices text with Piper."""
 
+import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -8,8 +10,11 @@ import numpy as np
 import soundfile
 from huggingface_hub import hf_hub_download
 
+from ultravox.cli.value_checks import at_least
+from ultravox.data.acoustics import household_noise
 from ultravox.data.clips import Clip
 from ultravox.data.data_set import Row
+from ultravox.model.chat_text import AUDIO_PLACEHOLDER, Message, as_literal
 from ultravox.model.input_errors import InputError, first_line, require
 from ultravox.model.waveforms import SAMPLE_RATE, resample
 from ultravox.preparing.jobs import Job, Values, plain_columns, write_jsonl
@@ -19,6 +24,7 @@ from ultravox.preparing.settings import SpeakSettings
 DEFAULT_VOICES = ("en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high")
 _BATCH_ROWS = 16
 _MAX_CHARACTERS = 5000
+_MAX_TAKES = 100
 
 
 def load_voice(name: str) -> Any:
@@ -34,7 +40,12 @@ def load_voice(name: str) -> Any:
             files = [hf_hub_download("rhasspy/piper-voices", f"{folder}/{name}.onnx{end}") for end in ("", ".json")]
         except OSError as error:
             raise InputError(f"Cannot download the voice '{name}': {first_line(error)}") from error
-    return piper.PiperVoice.load(*files)
+    # PiperVoice.load would take every core, whatever OMP_NUM_THREADS says. 0 is onnxruntime's own choice.
+    runtime = require("onnxruntime", "Speaking", "piper-tts")
+    options, threads = runtime.SessionOptions(), os.environ.get("OMP_NUM_THREADS", "")
+    options.intra_op_num_threads = int(threads) if threads.isdecimal() else 0
+    session = runtime.InferenceSession(files[0], options, providers=["CPUExecutionProvider"])
+    return piper.PiperVoice(session, piper.PiperConfig.from_dict(json.loads(Path(files[1]).read_bytes())))
 
 
 def speak(voice: Any, text: str, **options: float) -> np.ndarray:
@@ -45,20 +56,93 @@ def speak(voice: Any, text: str, **options: float) -> np.ndarray:
     return resample(np.concatenate(chunks), voice.config.sample_rate, SAMPLE_RATE)
 
 
+def _marks_clip(turn: Message) -> bool:
+    parts = content if isinstance(content := turn.get("content"), list) else []
+    has_part = any(isinstance(part, dict) and part.get("type") in ("audio", "input_audio") for part in parts)
+    return has_part or AUDIO_PLACEHOLDER in str(content)
+
+
+def _with_clip(turn: Message, text: str) -> Message:
+    """The user's turn, with the clip where the sentence stood."""
+    content = turn.get("content")
+    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    words = r"\s+".join(map(re.escape, text.split()))
+    sentence = re.compile(rf"(?<!\w){words}(?!\w)", re.IGNORECASE)
+    for place, part in reversed(list(enumerate(parts))):
+        if isinstance(part, dict) and (found := list(sentence.finditer(written := str(part.get("text") or "")))):
+            heard = written[: found[-1].start()] + AUDIO_PLACEHOLDER + written[found[-1].end() :]
+            changed = [*parts[:place], part | {"text": heard}, *parts[place + 1 :]]
+            return turn | {"content": changed if isinstance(content, list) else heard}
+    return turn
+
+
+def spoken_messages(given: Any, text: str) -> list[Message]:
+    """Messages that already mark a clip's place stay as they are."""
+    try:
+        messages = json.loads(given) if isinstance(given, str) else given
+        users = [place for place, turn in enumerate(messages) if turn["role"].strip().lower() == "user"]
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputError("'messages' must be a list of {role, content}.") from error
+    if any(_marks_clip(messages[place]) for place in users):
+        return messages
+    for place in reversed(users):
+        if (turn := _with_clip(messages[place], as_literal(text))) != messages[place]:
+            return [*messages[:place], turn, *messages[place + 1 :]]
+    raise InputError(f"No user turn of 'messages' holds the row's 'text', or {AUDIO_PLACEHOLDER} to mark its place.")
+
+
+def _unanswered(values: Values) -> Values:
+    """The row's conversation up to its clip, and then an empty reply."""
+    kept = {name: values[name] for name in ("prompt", "tools") if name in values}
+    if not (messages := values.get("messages")):
+        return kept | {"response": ""}
+    heard = max(place for place, turn in enumerate(messages) if _marks_clip(turn))
+    return {"messages": [*messages[: heard + 1], {"role": "assistant", "content": ""}]} | kept
+
+
+def _noise(rng: np.random.Generator) -> np.ndarray:
+    """From a room that is all but silent, up to noise as loud as speech."""
+    noise = household_noise(round(rng.uniform(1, 5) * SAMPLE_RATE), rng)
+    return (noise * 10 ** (rng.uniform(-70, -18) / 20)).clip(-1, 1)
+
+
+def _paces(settings: SpeakSettings) -> tuple[float, float]:
+    paces = settings.pace or ([1.0] if settings.takes == 1 else [0.8, 1.2])
+    if len(paces) > 2 or not all(0.5 <= pace <= 2 for pace in paces):
+        raise InputError("--pace is a number from 0.5 to 2, or the lowest and highest of them, as in --pace 0.8 1.2.")
+    return min(paces), max(paces)
+
+
 def run(settings: SpeakSettings) -> None:
-    job = Job(settings)
+    if not 0 <= settings.noise_share <= 1:
+        raise InputError(f"--noise_share must be from 0 to 1, not {settings.noise_share:g}.")
+    if settings.takes > _MAX_TAKES:
+        raise InputError(f"--takes may be at most {_MAX_TAKES}, not {settings.takes}.")
+    at_least(0, settings, "seed")
+    paces, job = _paces(settings), Job(settings)
     voices = [(Path(name).name, load_voice(name)) for name in settings.voices or DEFAULT_VOICES]
 
-    def read(row: Row, index: int) -> Values:
-        values = plain_columns(row)
-        if not isinstance(text := values.get("text"), str) or len(text) > _MAX_CHARACTERS:
-            raise InputError(f"The row needs one 'text' of up to {_MAX_CHARACTERS} characters.")
-        name, voice = voices[index % len(voices)]
-        samples, file = speak(voice, text), job.audio_folder / f"{index:08}.flac"
+    def saved(values: Values, samples: np.ndarray, index: int, ending: str) -> Values:
         job.audio_folder.mkdir(parents=True, exist_ok=True)
-        soundfile.write(file, samples, SAMPLE_RATE)
-        spoken = {"audio": [Clip(str(file))], "duration": len(samples) / SAMPLE_RATE, "speaker": name}
-        return job.manifest_row(values | spoken | {"audio_source": "synthetic: Piper"}, index)
+        soundfile.write(file := job.audio_folder / f"{index:08}{ending}.flac", samples, SAMPLE_RATE)
+        return job.manifest_row(values | {"audio": [Clip(str(file))], "duration": len(samples) / SAMPLE_RATE}, index)
 
-    with job.run("Speaking", _BATCH_ROWS, read) as results:
+    def read(row: Row, index: int) -> list[Values]:
+        values, rng = plain_columns(row), np.random.default_rng([settings.seed, index])
+        if not isinstance(text := values.get("text"), str) or not text.strip() or len(text) > _MAX_CHARACTERS:
+            raise InputError(f"The row needs one 'text' of up to {_MAX_CHARACTERS} characters.")
+        if values.get("messages"):
+            values["messages"] = spoken_messages(values["messages"], text)
+        rows = []
+        for take in range(settings.takes):
+            name, voice = voices[(index + take) % len(voices)]
+            samples = speak(voice, text, length_scale=voice.config.length_scale / rng.uniform(*paces))
+            spoken = values | {"speaker": name, "audio_source": "synthetic: Piper"}
+            rows.append(saved(spoken, samples, index, f"-{take}" if take else ""))
+        if int((index + 1) * settings.noise_share) > int(index * settings.noise_share):
+            unspoken = _unanswered(values) | {"speaker": "noise", "audio_source": "synthetic: noise"}
+            rows.append(saved(unspoken, _noise(rng), index, "-noise"))
+        return rows
+
+    with job.run("Speaking", _BATCH_ROWS, read, lambda batch: [row for rows in batch for row in rows]) as results:
         write_jsonl(job.output, results())
