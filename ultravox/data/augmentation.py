@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -124,9 +125,13 @@ class FolderNoise(WhiteNoise):
     def check(self, name: str) -> None:
         super().check(name)
         files = Path(self.path).expanduser().rglob("*") if self.path else ()
-        self._files = tuple(sorted(str(file) for file in files if file.suffix.lower() in AUDIO_SUFFIXES))
+        self._files = tuple(
+            sorted(str(file) for file in files if file.suffix.lower() in AUDIO_SUFFIXES and file.is_file())
+        )
         if not self._files:
             raise InputError(f"The augmentation '{name}' needs a path to a folder of audio files, not '{self.path}'.")
+        # The cache names frames by an augmentation's attributes, so a file that is replaced must change one.
+        self._versions = tuple((status.st_size, status.st_mtime_ns) for status in map(os.stat, self._files))
 
     def noise(self, length: int, rng: np.random.Generator) -> np.ndarray:
         file, seconds = self._files[rng.integers(len(self._files))], length / SAMPLE_RATE

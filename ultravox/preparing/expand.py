@@ -53,7 +53,7 @@ def draw_sentence(template: Template, rng: random.Random, optional_share: float)
     """A template may offer one slot in two places, as in "[{area}] lights [in {area}]". A sentence uses one."""
     for _ in range(_TRIES):
         draw = Draw(rng, optional_share)
-        text, arguments = " ".join(template.sentence.draw(draw).split()), dict(draw.arguments)
+        text, arguments = template.draw(draw), dict(draw.arguments)
         if text and len(arguments) == len(draw.arguments):
             return text, arguments | {name: value for name, value in template.fixed.items() if name not in arguments}
     raise InputError(

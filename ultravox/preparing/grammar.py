@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from ultravox.model.input_errors import InputError
+
 Schema = dict[str, Any]
+MAX_PIECES = 1000
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
 
@@ -16,6 +19,7 @@ class Draw:
     rng: random.Random
     optional_share: float
     arguments: list[tuple[str, Any]] = field(default_factory=list)
+    pieces: int = 0
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,9 @@ class Series(Part):
     any_order: bool = False
 
     def draw(self, draw: Draw) -> str:
+        draw.pieces += len(self.parts)
+        if draw.pieces > MAX_PIECES:
+            raise InputError(f"A sentence has over {MAX_PIECES} parts. Check for rules that repeat one another.")
         parts = draw.rng.sample(self.parts, len(self.parts)) if self.any_order else self.parts
         return "".join(part.draw(draw) for part in parts)
 
@@ -139,6 +146,14 @@ class Template:
     place: str
     sentence: Part
     fixed: dict[str, Any]
+    fillers: list[Part]
+
+    def draw(self, draw: Draw) -> str:
+        """A filler, such as "please", may come before the sentence or after it."""
+        text = self.sentence.draw(draw)
+        if self.fillers and text.strip():
+            text = Series([Words(text), Choice(self.fillers, optional=True)], any_order=True).draw(draw)
+        return " ".join(text.split())
 
     @property
     def slots(self) -> Slots:

@@ -193,7 +193,7 @@ class _Block:
     @staticmethod
     def _speller(language: str) -> Any:
         try:
-            return _hassil("numbers").get_rbnf_engine(language)
+            return _hassil("numbers").get_rbnf_engine(language[:2].lower() + language[2:])
         except ValueError as error:
             raise InputError(
                 f"Numbers cannot be spelled in the language '{language}'. Give a code such as en, or `words: false` in "
@@ -216,7 +216,10 @@ def _templates(content: dict[str, Any], given: Any, intent: str) -> list[Templat
     if not (sentences := _items(entry.get("sentences"))):
         raise InputError(f"An entry of `data` in {place} has no `sentences`.")
     places = [f"The sentence {sentence!r:.80} of {place}" for sentence in sentences]
-    return [Template(at, block.template(text, at), fixed) for text, at in zip(sentences, places, strict=True)]
+    fillers: list[Part] = [
+        Words(f" {_text(word, 'Each of skip_words')} ") for word in _items(content.get("skip_words"))
+    ]
+    return [Template(at, block.template(text, at), fixed, fillers) for text, at in zip(sentences, places, strict=True)]
 
 
 def read_intents(paths: Sequence[str]) -> list[Intent]:

@@ -30,7 +30,11 @@ _STANDARD_COLUMNS = ("prompt", "response", "messages", "tools", "duration", "spe
 
 
 def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
-    write_atomically(path, (json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+    try:
+        write_atomically(path, (json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+    except InputError:  # from making a row
+        remove(path.with_name(path.name + PARTIAL_SUFFIX))
+        raise
 
 
 def new_manifest(output: str) -> Path:
@@ -166,5 +170,4 @@ class Job:
                 name = SKIPPED_FILE if self.folder == self.output else f"{self.output.stem}.{SKIPPED_FILE}"
                 write_jsonl(self.folder / name, skipped)
                 log.warning("%d row(s) were left out, and are listed in %s.", len(skipped), self.folder / name)
-            written = sum(len(batch["rows"]) for batch in opened.results())
-        log.info("Wrote %d rows to %s.", written, self.output)
+        log.info("Used %d rows, and wrote %s.", self.data_set.size - len(skipped), self.output)

@@ -1,0 +1,31 @@
+# Learn to turn spoken requests into tool calls, from synthetic speech alone, on a CPU. See docs/commands.md.
+#   ultravox train --config_path configs/commands.yaml --train_sets data/home/train.jsonl
+text_model: HuggingFaceTB/SmolLM2-135M-Instruct
+audio_model: openai/whisper-base
+projector_hidden_size: 1024
+
+# Two clean voices must stand for every speaker, room and microphone.
+train_augmentations:
+  - {name: pitch, semitones: [-4, 4], p: 0.85}
+  - {name: silence, before_secs: [0, 0.4], after_secs: [0.1, 0.5]}
+  # Long silences cost as much to encode as speech does, so only some clips get them.
+  - {name: silence, before_secs: [0, 2.5], after_secs: [0.5, 4.5], p: 0.35}
+  - {name: reverb, p: 0.6}
+  - {name: equalizer, p: 0.8}
+  - {name: household_noise, snr_db: [2, 25], p: 0.7}
+  - {name: gain, gain_db: [-15, 3]}
+augmentation_variants: 3
+max_dropped_frames: 7
+frame_dropout: 0.1
+
+# The projector first learns the words, which is cheap, as the LLM does not run.
+alignment_config: {steps: 900, batch_size: 16, lr: 2e-3, frame_dropout: 0.15, weight: 0.3}
+text_model_lora_config: {r: 16, lora_alpha: 32, target_modules: [q_proj, k_proj, v_proj, o_proj, down_proj]}
+text_only_share: 0.2
+
+batch_size: 4
+max_steps: 600
+lr: 1e-3
+lr_warmup_steps: 10
+lr_scheduler: cosine_with_min_lr
+lr_scheduler_kwargs: {min_lr_rate: 0.03}
