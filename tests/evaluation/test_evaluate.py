@@ -1,4 +1,3 @@
-import itertools
 import json
 import os
 import signal
@@ -13,7 +12,9 @@ import transformers
 from tests import runs, tiny_models
 from tests.recordings import read_rows, spoken_rows, write_rows
 from ultravox import evaluate
+from ultravox.inference.chat_session import ChatSession
 from ultravox.model.input_errors import InputError
+from ultravox.model.waveforms import read_audio
 
 
 def words(model, manifest, folder, *flags):
@@ -105,29 +106,35 @@ def test_a_runs_own_config_does_not_send_scores_into_its_folder(rows, tmp_path, 
     assert (tmp_path / "runs/evaluation/results.json").exists() and not (run / "results.json").exists()
 
 
-def test_the_whisper_line_is_whispers_own_transcript(shared, tmp_path):
+def test_the_whisper_line_is_whispers_own_transcript_and_the_cascade_reads_it(shared, tmp_path):
     row = read_rows(shared / "speech/librispeech-mini/validation.jsonl")[0]
     row["audio"] = str(shared / "speech/librispeech-mini" / row["audio"])
     manifest = write_rows(tmp_path / "rows.jsonl", [row])
     run = runs.train(tmp_path / "run", manifest, audio_model="openai/whisper-tiny", do_train=False)
-    predicted(run, manifest, tmp_path, "--eval_references", "whisper")
+    (found,) = predicted(run, manifest, tmp_path, "--eval_references", "whisper", "cascade", "llm")
     results = json.loads((tmp_path / "results.json").read_text())[manifest]
     assert results["references"]["whisper"]["wer"] < 0.3 < results["wer"]
+    assert results["references"]["cascade"]["samples"] == 1
+    heard = write_rows(tmp_path / "heard.jsonl", [row | {"text": found["whisper"]}])
+    assert found["cascade"] == predicted(run, heard, tmp_path, "--eval_references", "llm")[0]["llm"] != found["llm"]
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox"])
 def test_the_loop_guard_is_saved_with_the_model_and_applies_everywhere(family, rows, tmp_path):
-    run = runs.train(tmp_path / "run", rows, text_model=tiny_models.llm(family), loop_guard_tokens=2, do_train=False)
-    pipe, clip = (
-        transformers.pipeline(model=str(run), trust_remote_code=True, device="cpu"),
-        rows.replace("rows.jsonl", "0.wav"),
-    )
+    clip, everything = rows.replace("rows.jsonl", "0.wav"), {"unfreeze_layers": [".*"]}
+    endless = write_rows(tmp_path / "rows.jsonl", [{"audio": clip, "text": "go" + " up" * 70}])
+    keys = {"text_model_lora_config": everything, "max_response_tokens": 64, "max_steps": 20, "batch_size": 1}
+    run = runs.train(tmp_path / "run", endless, text_model=tiny_models.llm(family), loop_guard_tokens=2, **keys)
+    pipe = transformers.pipeline(model=str(run), trust_remote_code=True, device="cpu")
     inputs = pipe.preprocess([clip])
-    for flags, options, repeats in ([], {}, False), (["--loop_guard_tokens", 0], {"loop_guard_tokens": 0}, True):
-        ids = pipe.model.generate(**inputs, max_new_tokens=100, **options)[0, inputs["input_ids"].shape[1] :].tolist()
-        assert (len(set(itertools.pairwise(ids))) < len(ids) - 1) == repeats
-        found = predicted(run, rows, tmp_path, "--eval_max_tokens", 100, "--eval_dataset_args.max_samples", 3, *flags)
-        assert found[0]["prediction"] == pipe(clip, max_new_tokens=100, **options)
+    for flags, options, guarded in ([], {}, True), (["--loop_guard_tokens", 0], {"loop_guard_tokens": 0}, False):
+        written = pipe.model.generate(**inputs, max_new_tokens=60, **options).shape[1] - inputs["input_ids"].shape[1]
+        assert (written < 60) == guarded
+        (found,) = predicted(run, endless, tmp_path, "--eval_max_tokens", 60, *flags)
+        assert found["prediction"] == pipe(clip, max_new_tokens=60, **options)
+        assert (found["prediction"] == "go up", found["message"]["finish_reason"]) == (guarded, "length")
+    session = ChatSession(pipe.model, pipe.processor)
+    assert "".join(session.reply(None, [read_audio(clip)])) == "go up"
 
 
 def test_a_reference_line_that_no_row_allows_does_not_cost_the_scores(overfitted, tmp_path, log):

@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from ultravox.data.records import Record
+from ultravox.data.records import Record, without_padding
 from ultravox.model.input_errors import InputError, first_line
 
 _SAMPLED_BYTES = 1 << 16
@@ -35,7 +35,7 @@ class ArrowRows:
         return len(self._rows)
 
     def record(self, index: int) -> Record:
-        return Record(self._rows[index].to_pylist()[0], str(self.path), index + 1, self.path.parent)
+        return Record(without_padding(self._rows[index].to_pylist()[0]), str(self.path), index + 1, self.path.parent)
 
     def metadata(self, index: int) -> dict[str, Any]:
         return {} if self._light_rows is None else self._light_rows[index].to_pylist()[0]

@@ -1,7 +1,7 @@
 """Turns a row's columns into a conversation with its clips."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from ultravox.model.messages import (
     as_literal,
     check_placeholders,
     count_placeholders,
+    is_learnt,
     read_list,
     read_message,
     read_tools,
@@ -25,17 +26,28 @@ from ultravox.model.messages import (
 
 @dataclass(frozen=True)
 class Conversation:
-    """`turns` is all that comes before `reply`. Rows without labels have no reply or no transcripts."""
+    """`turns` is all that comes before `reply`. Rows without labels have no reply or no transcripts.
+
+    Without `has_prompt`, the row gave only its audio, and its turn asks for a transcript.
+    """
 
     turns: list[Message]
     reply: Message | None
     tools: list[Any] | None
     clips: list[Clip]
     transcripts: list[str] | None
+    has_prompt: bool = True
 
     @property
     def messages(self) -> list[Message]:
         return self.turns if self.reply is None else [*self.turns, self.reply]
+
+    def up_to(self, index: int) -> "Conversation":
+        """The conversation whose reply is `messages[index]`."""
+        turns = self.messages[:index]
+        heard = count_placeholders(turns)
+        transcripts = self.transcripts[:heard] if self.transcripts and heard else None
+        return replace(self, turns=turns, reply=self.messages[index], clips=self.clips[:heard], transcripts=transcripts)
 
 
 def _present(value: Any) -> bool:
@@ -158,8 +170,8 @@ def _reply(record: Record, columns: dict[str, Any], entry: SetEntry, transcripts
     return {"role": "assistant", "content": text} if text else None
 
 
-def read_conversation(record: Record, entry: SetEntry) -> Conversation:
-    """Raises InputError with the reason if the row cannot be used."""
+def read_whole_conversation(record: Record, entry: SetEntry) -> Conversation:
+    """Every turn of a row. Raises InputError with the reason if the row cannot be used."""
     if record.problem:
         raise InputError(record.problem)
     columns = {column_name(name): value for name, value in record.values.items()}
@@ -170,7 +182,19 @@ def read_conversation(record: Record, entry: SetEntry) -> Conversation:
     if not turns:
         raise InputError("'messages' has no turn before the reply.")
     if reply is None or entry.assistant_template is not None:
-        reply = _reply(record, columns, entry, transcripts)
+        # What follows a tool's result is an answer, never the transcript.
+        reply = _reply(record, columns, entry, None if turns[-1]["role"] == "tool" else transcripts)
     check_placeholders(count_placeholders(turns), len(clips))
-    tools = read_tools(columns["tools"]) if _present(columns.get("tools")) else None
-    return Conversation(turns, reply, tools or None, clips, transcripts)
+    tools = None if columns.get("tools") in (None, "") else read_tools(columns["tools"])
+    has_prompt = entry.user_template is not None or _first(columns, ("messages", "prompt")) is not None
+    return Conversation(turns, reply, tools, clips, transcripts, has_prompt)
+
+
+def read_conversation(record: Record, entry: SetEntry) -> Conversation:
+    """A row up to the last turn that is to be learnt or scored."""
+    conversation = read_whole_conversation(record, entry)
+    turns, reply = conversation.turns, conversation.reply
+    if (reply and is_learnt(reply)) or (reply is None and turns[-1]["role"] != "tool"):
+        return conversation
+    learnt = [index for index, turn in enumerate(turns) if index and is_learnt(turn)]
+    return conversation.up_to(learnt[-1]) if learnt else replace(conversation, reply=None)

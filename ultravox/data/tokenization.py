@@ -1,17 +1,16 @@
 """Tokenizes a conversation for training, and marks the tokens under loss."""
 
-import os
 from dataclasses import dataclass
 
 import numpy as np
 
 from ultravox.data.conversations import Conversation
-from ultravox.model.chat_text import ChatText
+from ultravox.model.chat_text import AUDIO_ID, ChatText
 from ultravox.model.input_errors import InputError
+from ultravox.model.messages import is_learnt
+from ultravox.model.reply_writing import ReplyWriter
 
-AUDIO_ID = -1
 NO_LOSS, LOSS, END_OF_TURN = 0, 1, 2
-_PROBE_REPLY = "probe7reply"
 
 
 @dataclass(frozen=True)
@@ -61,52 +60,28 @@ class ChatTokenizer:
         self.chat = chat
         self.loss_mask_type = loss_mask_type
         self.max_reply_tokens = max_reply_tokens
-        probe = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE_REPLY}]
-        whole = chat.render(probe, for_reply=False)
-        if _PROBE_REPLY not in whole:
-            raise InputError("The chat template does not write the assistant's reply. Set chat_template.")
-        self._reply_ending = whole.rpartition(_PROBE_REPLY)[2]
-        closing = [token for token in chat.encode(self._reply_ending) if token in chat.control_ids]
-        self.end_of_turn_id: int = closing[0] if closing else chat.tokenizer.eos_token_id
-        if self.end_of_turn_id is None:
-            raise InputError("Neither the chat template nor the tokenizer has a token that ends a reply.")
+        self.writer = ReplyWriter(chat)
+        self.end_of_turn_id = self.writer.end_of_turn_id
 
-    def _encode(self, text: str) -> list[int]:
-        ids, *pieces = self.chat.encode_around_audio(text)
-        return ids + [token for piece in pieces for token in (AUDIO_ID, *piece)]
-
-    def _reply_ids(self, conversation: Conversation, prompt: str) -> list[int]:
-        """The reply as the model would generate it after `prompt`, up to its end of turn."""
-        if conversation.reply is None:
-            raise InputError("The row has no text to learn: give 'text', 'response' or a last assistant message.")
-        whole = self.chat.render([*conversation.turns, conversation.reply], conversation.tools, for_reply=False)
-        if calls := conversation.reply.get("tool_calls"):
-            whole = whole[len(os.path.commonprefix([prompt, whole])) :]
-            if calls[0]["function"]["name"] not in whole:
-                raise InputError("The chat template does not write tool calls. Set a chat_template that does.")
-        elif whole.startswith(prompt):
-            whole = whole[len(prompt) :]
-        else:
-            # Some templates open a reply differently when they prompt for it than when they replay it.
-            whole = self.chat.defuse(conversation.reply["content"]) + self._reply_ending
-        ids = self.chat.encode(whole)
-        if self.end_of_turn_id in ids:
-            return ids[: ids.index(self.end_of_turn_id) + 1]
-        return [*ids, self.end_of_turn_id]
-
-    def _mark_earlier_replies(self, conversation: Conversation, ids: list[int], marks: np.ndarray) -> None:
-        for index, turn in enumerate(conversation.turns):
-            if turn["role"] == "assistant" and index > 0:
-                opening = self._encode(self.chat.render(conversation.turns[:index], conversation.tools))
-                start = len(os.path.commonprefix([opening, ids]))
-                if self.end_of_turn_id not in ids[start:]:
-                    raise InputError("all_assistant needs a chat template that ends each reply with a special token.")
-                end = ids.index(self.end_of_turn_id, start)
-                marks[start:end], marks[end] = LOSS, END_OF_TURN
+    def _mark_earlier_replies(self, conversation: Conversation, prompt: list[int], marks: np.ndarray) -> None:
+        turns, reply, tools = conversation.turns, conversation.reply, conversation.tools
+        for index, turn in enumerate(turns):
+            wanted = self.loss_mask_type == "all_assistant" and index > 0 and is_learnt(turn)
+            unwanted = (
+                self.loss_mask_type in ("all", "after_audio") and turn["role"] == "assistant" and not is_learnt(turn)
+            )
+            if reply is not None and (wanted or unwanted):
+                span = self.writer.span(turns, index, reply, tools, prompt)
+                marks[span.start : span.stop] = LOSS if wanted else NO_LOSS
+                if wanted and span and prompt[span[-1]] in self.writer.stop_ids:
+                    marks[span[-1]] = END_OF_TURN
 
     def __call__(self, conversation: Conversation) -> TokenizedChat:
-        text = self.chat.render(conversation.turns, conversation.tools)
-        prompt, reply = self._encode(text), self._reply_ids(conversation, text)
+        if conversation.reply is None:
+            raise InputError(
+                "The row has no text to learn: give 'text', 'response' or an assistant message whose weight is not 0."
+            )
+        prompt, reply = self.writer.ids(conversation.turns, conversation.reply, conversation.tools)
         if prompt.count(AUDIO_ID) != len(conversation.clips):
             raise InputError("The chat template dropped or repeated an audio placeholder.")
         cut = self.max_reply_tokens is not None and len(reply) - 1 > self.max_reply_tokens
@@ -117,8 +92,7 @@ class ChatTokenizer:
             marks[1:] = LOSS
         elif self.loss_mask_type == "after_audio" and conversation.clips:
             marks[np.flatnonzero(ids == AUDIO_ID)[-1] :] = LOSS
-        elif self.loss_mask_type == "all_assistant":
-            self._mark_earlier_replies(conversation, prompt, marks)
+        self._mark_earlier_replies(conversation, prompt, marks)
         marks[ids == AUDIO_ID] = NO_LOSS
         if not cut:
             marks[-1] = END_OF_TURN

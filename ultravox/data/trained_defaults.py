@@ -7,8 +7,9 @@ import logging
 
 from ultravox.data.conversations import Conversation, read_conversation
 from ultravox.data.data_set import DataSet
+from ultravox.model.call_constraint import CallConstraint, require_llguidance
 from ultravox.model.input_errors import InputError
-from ultravox.model.messages import AUDIO_PLACEHOLDER, DEFAULT_PROMPT, uses_tools
+from ultravox.model.messages import AUDIO_PLACEHOLDER, DEFAULT_PROMPT, is_learnt, uses_tools
 from ultravox.model.ultravox_processing import UltravoxProcessor
 
 log = logging.getLogger(__name__)
@@ -33,15 +34,20 @@ def _way_of_asking(conversation: Conversation) -> dict[str, object]:
     return {
         "default_prompt": prompt if prompt.count(AUDIO_PLACEHOLDER) == 1 and prompt != DEFAULT_PROMPT else None,
         "default_system_prompt": first["content"] if first["role"] == "system" else None,
-        "default_tools": conversation.tools,
+        "default_tools": conversation.tools or None,
     }
 
 
-def adopt_conversations(processor: UltravoxProcessor, train_sets: list[DataSet]) -> None:
+def adopt_conversations(processor: UltravoxProcessor, train_sets: list[DataSet], loss_mask_type: str) -> None:
     """Give the model a template that carries the rows' tools, and as defaults what most rows with audio share."""
     sample = _sample(train_sets)
     if any(uses_tools(conversation.messages, conversation.tools) for conversation, _ in sample):
         processor.chat.adopt_tool_template()
+    earlier = (turn for conversation, _ in sample for turn in conversation.turns if is_learnt(turn))
+    if loss_mask_type == "last_assistant" and any(turn.get("tool_calls") for turn in earlier):
+        log.warning(
+            "Calls before a row's last reply are not learnt. Set loss_mask_type to all_assistant to learn them."
+        )
     counts: dict[str, dict[str, float]] = collections.defaultdict(lambda: collections.defaultdict(float))
     for conversation, weight in sample:
         for key, value in _way_of_asking(conversation).items() if conversation.clips else ():
@@ -54,3 +60,6 @@ def adopt_conversations(processor: UltravoxProcessor, train_sets: list[DataSet])
             log.info("The model gets no %s, as none is shared by most training rows.", key)
         elif getattr(processor.config, key) is not None:
             log.info("The model's %s is that of its training rows: %.100s", key, commonest)
+    if processor.config.constrain:  # so that a schema or a missing package is refused now, not after training
+        require_llguidance()
+        CallConstraint(processor.replies, [processor.config.default_tools], processor.replies.writer.stop_ids)

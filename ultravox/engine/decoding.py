@@ -5,17 +5,22 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from ultravox.model.call_constraint import CallConstraint
+from ultravox.model.loop_guard import LoopGuard
+from ultravox.model.ultravox_model import UltravoxModel
+
 
 @dataclass(frozen=True)
 class Decoding:
-    """Greedy at temperature 0. Otherwise each row samples from its own seed."""
+    """Greedy at temperature 0. Otherwise each row samples from its own seed. `constraint` serves one batch."""
 
     max_new_tokens: int
     temperature: float = 0.0
     seeds: tuple[tuple[int, ...], ...] = ()
+    constraint: CallConstraint | None = None
 
 
-class RowSampler:
+class _RowSampler:
     """A logits processor whose highest score is a sample: the Gumbel-max trick, with a generator for each row."""
 
     def __init__(self, decoding: Decoding, device: torch.device) -> None:
@@ -33,3 +38,26 @@ class RowSampler:
             row.float().clone().exponential_(generator=own) for row, own in zip(scores, self.generators, strict=True)
         ]
         return scores.float() / self.temperature - torch.stack(noise).log()
+
+
+class TokenChooser:
+    """All that decides a batch's next tokens: each is the highest of the scores that this returns.
+
+    It is called with each row's ids so far, of which the first `prompt_length` are not the reply's.
+    """
+
+    def __init__(self, decoding: Decoding, model: UltravoxModel, device: torch.device, prompt_length: int = 0) -> None:
+        self.prompt_length, self.constraint = prompt_length, decoding.constraint
+        self.guard = LoopGuard(model.config.loop_guard_tokens, model.stop_ids[0])
+        self.sampler = _RowSampler(decoding, device)
+
+    def keep(self, places: list[int]) -> None:
+        """Only these rows of the batch go on."""
+        self.sampler.keep(places)
+        if self.constraint:
+            self.constraint.keep(places)
+
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        written = ids[:, self.prompt_length :]
+        scores = self.constraint(written, scores) if self.constraint else scores
+        return self.sampler(written, self.guard(written, scores))

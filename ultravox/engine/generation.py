@@ -10,9 +10,8 @@ import numpy as np
 import torch
 
 from ultravox.data.tokenization import AUDIO_ID, LOSS, TokenSequence
-from ultravox.engine.decoding import Decoding, RowSampler
+from ultravox.engine.decoding import Decoding, TokenChooser
 from ultravox.engine.reply_attention import ReplyLayout
-from ultravox.model.loop_guard import LoopGuard
 from ultravox.model.rounded_layers import rounding_once
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.batching.batches import AudioChunk, Collator
@@ -40,18 +39,18 @@ def _generate_packed(root: TrainingRoot, lockstep: Ranks | None, inputs: Any, de
     layout = Collator(packed=True).lay_out(rows)
     attention = ReplyLayout(root.causal_layout(llm, layout), (layout.segments or [])[-len(rows) :])
     states = root.read(llm, layout, root.hear(*root.frames(chunks, run_encoder=False)), attention)
-    stops, sampler = set(root.model.generation_config.eos_token_id or []), RowSampler(decoding, states.device)
-    guard, written = LoopGuard(root.model.config.loop_guard_tokens), states.new_zeros(len(rows), 0, dtype=torch.long)
+    stops, chooser = set(root.model.stop_ids), TokenChooser(decoding, root.model, states.device)
+    written = states.new_zeros(len(rows), 0, dtype=torch.long)
     replies: list[list[int]] = [[] for _ in rows]
     running, ended = list(range(len(rows))), set()
     for length in range(1, decoding.max_new_tokens + 1):
-        ids = sampler(written, guard(written, root.head(llm)(states))).argmax(-1)
+        ids = chooser(written, root.head(llm)(states)).argmax(-1)
         written = torch.cat([written, ids[:, None]], dim=1)
         for row, token in zip(running, ids.tolist(), strict=True):
+            if row not in ended:
+                replies[row].append(token)
             if token in stops:
                 ended.add(row)
-            elif row not in ended:
-                replies[row].append(token)
         places = [place for place, row in enumerate(running) if row not in ended]
         if length == decoding.max_new_tokens or not any(lockstep.gather(places) if lockstep else [places]):
             break
@@ -59,7 +58,7 @@ def _generate_packed(root: TrainingRoot, lockstep: Ranks | None, inputs: Any, de
         if len(places) <= (1 - _ENDED_SHARE) * len(running):
             running, ids, written = [running[place] for place in places], ids[places], written[places]
             attention.keep(places)
-            sampler.keep(places)
+            chooser.keep(places)
         with root.model.precision_for(llm):
             embeddings = llm.get_input_embeddings()(ids[None]).to(root.model.dtype)
             states = root.run_packed(llm, embeddings, attention.advance()[None], attention)
@@ -68,15 +67,17 @@ def _generate_packed(root: TrainingRoot, lockstep: Ranks | None, inputs: Any, de
 
 def _generate_padded(root: TrainingRoot, lockstep: Ranks | None, inputs: Any, decoding: Decoding) -> list[list[int]]:
     options: dict[str, Any] = {"max_new_tokens": decoding.max_new_tokens, "synced_gpus": lockstep is not None}
-    sampler = RowSampler(decoding, root.model.device)
+    chooser = TokenChooser(decoding, root.model, root.model.device, inputs["input_ids"].shape[1])
     with root.stock_attention():
-        ids = root.model.generate(**inputs.to(root.model.device), **options, logits_processor=[sampler])
+        ids = root.model.generate(
+            **inputs.to(root.model.device), **options, loop_guard_tokens=0, logits_processor=[chooser]
+        )
     return ids[:, inputs["input_ids"].shape[1] :].tolist()
 
 
 @torch.no_grad()
 def generate(root: TrainingRoot, lockstep: Ranks | None, inputs: Any, decoding: Decoding) -> list[list[int]]:
-    """Each row's new ids. `lockstep` is the ranks that share a sharded root."""
+    """Each row's new ids, with its stop token if it reached one. `lockstep` is the ranks that share a sharded root."""
     method = _generate_padded if root.family is None else _generate_packed
     with rounding_once(root.model.language_model):
         return root.gathered(functools.partial(method, root, lockstep, inputs, decoding))

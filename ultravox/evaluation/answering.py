@@ -1,7 +1,6 @@
 """Has the ranks answer every row of a set, in batches of similar length, and keeps each finished round on disk."""
 
 import dataclasses
-import json
 import logging
 import time
 from collections.abc import Callable
@@ -16,10 +15,13 @@ from ultravox.data.conversations import Conversation, read_conversation
 from ultravox.data.data_set import DataSet, SkippedRow
 from ultravox.data.records import estimated_seconds
 from ultravox.evaluation.estimates import Answer
+from ultravox.evaluation.questions import questions_of
 from ultravox.inference.responder import Request
 from ultravox.model.audio_encoders import FRAMES_PER_SECOND, encoded_seconds
+from ultravox.model.call_constraint import CallConstraint
 from ultravox.model.input_errors import InputError
-from ultravox.model.messages import AUDIO_PLACEHOLDER, TOKEN_BREAK, Message, with_transcripts
+from ultravox.model.messages import with_transcripts
+from ultravox.model.reply_reading import Reply
 from ultravox.model.ultravox_processing import UltravoxProcessor
 from ultravox.model.waveforms import SAMPLE_RATE
 from ultravox.runtime.journal import Journal
@@ -27,39 +29,26 @@ from ultravox.runtime.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
-Respond = Callable[[list[Request]], list[str]]
+Respond = Callable[[list[Request]], list[Reply]]
+# A row's number in its set, and that of the message in the row.
+Place = tuple[int, int]
 
 
 @dataclass
 class Answers:
-    """By row number. `seconds` is the time that answering took."""
+    """`skipped` is by row number. `seconds` is the time that answering took."""
 
-    answered: dict[int, Answer] = field(default_factory=dict)
+    answered: dict[Place, Answer] = field(default_factory=dict)
     skipped: dict[int, SkippedRow] = field(default_factory=dict)
     audio_seconds: float = 0.0
     seconds: float = 0.0
 
     def add(self, record: dict[str, Any]) -> None:
         for part in record["parts"]:
-            self.answered |= {index: Answer(**values) for index, values in part["answered"]}
+            self.answered |= {(index, turn): Answer(**values) for index, turn, values in part["answered"]}
             self.skipped |= {index: SkippedRow(**values) for index, values in part["skipped"]}
             self.audio_seconds += part["audio_seconds"]
         self.seconds += record["seconds"]
-
-
-def _reference(reply: Message | None) -> str:
-    if reply is None:
-        raise InputError("The row has no reference: give 'text' or 'response'.")
-    if calls := [call["function"] for call in reply.get("tool_calls", [])]:
-        return json.dumps([{key: call[key] for key in ("name", "arguments")} for call in calls], ensure_ascii=False)
-    return reply["content"].replace(TOKEN_BREAK, "")
-
-
-def _question(conversation: Conversation) -> str:
-    turns = conversation.turns
-    turns = with_transcripts(turns, conversation.transcripts) if conversation.transcripts else turns
-    asked = [turn["content"] for turn in turns if turn["role"] == "user"]
-    return asked[-1].replace(AUDIO_PLACEHOLDER, "[audio]").replace(TOKEN_BREAK, "") if asked else ""
 
 
 @dataclass(frozen=True)
@@ -72,6 +61,7 @@ class Answerer:
     batch_size: int
     seed: int
     augmentations: list[Augmentation]
+    every_turn: bool = False
 
     def waveforms(self, data_set: DataSet, index: int, conversation: Conversation) -> list[np.ndarray]:
         rng = np.random.default_rng([self.seed, index])
@@ -89,6 +79,8 @@ class Answerer:
         tokens = sum(map(len, pieces)) + round(seconds * FRAMES_PER_SECOND / config.stack_factor)
         if config.context_length and tokens >= config.context_length:
             raise InputError(f"The row is too long: it has {tokens} tokens, and the LLM takes {config.context_length}.")
+        if config.constrain:  # a schema that cannot be followed costs this row, not its batch
+            CallConstraint(self.processor.replies, [conversation.tools], self.processor.replies.writer.stop_ids)
         return Request(turns, waveforms, conversation.tools, (self.seed, index))
 
     def _batch(self, data_set: DataSet, indices: list[int], respond: Respond, from_text: bool) -> dict[str, Any]:
@@ -96,15 +88,17 @@ class Answerer:
         for index in indices:
             row = data_set.row(index)
             try:
-                conversation = read_conversation(row.record, row.entry)
-                answer = {"reference": _reference(conversation.reply), "question": _question(conversation)}
-                requests.append(self._request(data_set, index, conversation, from_text))
-                asked.append((index, answer))
+                questions = questions_of(read_conversation(row.record, row.entry), self.processor, self.every_turn)
+                requests += [self._request(data_set, index, one.conversation, from_text) for one in questions]
+                asked += [(index, one) for one in questions]
             except InputError as error:
                 skipped.append((index, dataclasses.asdict(SkippedRow.of(row, error))))
-        replies = zip(asked, respond(requests), strict=True)
+        answered = []
+        for (index, question), reply in zip(asked, respond(requests), strict=True):
+            answer = Answer(question.reference, reply.text, question.text, reply.message, question.is_about_calls)
+            answered.append((index, question.turn, dataclasses.asdict(answer)))
         return {
-            "answered": [(index, answer | {"prediction": reply}) for (index, answer), reply in replies],
+            "answered": answered,
             "skipped": skipped,
             "audio_seconds": sum(len(clip) for request in requests for clip in request.waveforms) / SAMPLE_RATE,
         }
@@ -119,9 +113,7 @@ class Answerer:
     def answer(self, data_set: DataSet, label: str, respond: Respond, from_text: bool = False) -> Answers:
         """With `from_text`, `respond` gets each transcript in place of its clip. `label` names this work."""
         ranks, answers = self.ranks, self.ranks.on_first(lambda: self._earlier(label))
-        order = [
-            index for index in range(data_set.size) if index not in answers.answered and index not in answers.skipped
-        ]
+        order = sorted(set(range(data_set.size)) - {index for index, _ in answers.answered} - set(answers.skipped))
         if len(order) < data_set.size:
             log.info("Continuing %s after %d of %d rows.", label, data_set.size - len(order), data_set.size)
         if not data_set.source.is_stream:

@@ -11,18 +11,21 @@ _RESAMPLES = 1000
 
 @dataclass(frozen=True)
 class Answer:
-    """`question` is the user's last turn, with transcripts in place of its clips."""
+    """`question` is the user's last turn, with transcripts in place of its clips. `message` is the parsed reply."""
 
     reference: str
     prediction: str
     question: str = ""
+    message: dict[str, Any] = field(default_factory=dict)
+    is_about_calls: bool = False
 
 
 @dataclass(frozen=True)
 class Measurement:
     """`from_totals` turns the sums of `counts`, which has a row for each answer, into the score.
 
-    `faults` ranks the answers, and is 0 for a perfect one. `compared` is each pair as the metric read it.
+    `faults` ranks the answers, and is 0 for a perfect one. `compared` is each pair as the metric read it, and
+    `notes` says what was wrong with it. `beside` is other scores of the same answers, by name.
     """
 
     counts: np.ndarray
@@ -30,6 +33,8 @@ class Measurement:
     faults: Sequence[float]
     details: dict[str, Any]
     compared: Sequence[tuple[str, str]] = field(default=())
+    notes: Sequence[list[str]] = field(default=())
+    beside: dict[str, "Measurement"] = field(default_factory=dict)
 
     @classmethod
     def of_hits(cls, hits: Sequence[bool], details: dict[str, Any]) -> "Measurement":
@@ -42,7 +47,15 @@ class Measurement:
         return np.percentile([self.from_totals(draw @ self.counts) for draw in draws], [2.5, 97.5]).tolist()
 
     def scores(self, name: str) -> dict[str, Any]:
-        return {name: self.from_totals(self.counts.sum(axis=0)), f"{name}_ci95": self.interval(), **self.details}
+        scores = {name: self.from_totals(self.counts.sum(axis=0)), f"{name}_ci95": self.interval()}
+        for other, measurement in self.beside.items():
+            scores |= measurement.scores(other)
+        return scores | self.details
+
+    def of_rows(self, places: list[int]) -> "Measurement":
+        """Enough to score some of the answers on their own."""
+        beside = {name: measurement.of_rows(places) for name, measurement in self.beside.items()}
+        return Measurement(self.counts[places], self.from_totals, (), {}, beside=beside)
 
 
 def ratio(totals: np.ndarray) -> float:

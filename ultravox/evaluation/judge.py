@@ -40,7 +40,7 @@ def judge(_name: str, answers: list[Answer], args: dict[str, Any]) -> Measuremen
     for start in range(0, len(answers), _BATCH_SIZE):
         chats = [_chat(answer, criterion) for answer in answers[start : start + _BATCH_SIZE]]
         for reply in model.reply(chats, args.get("max_tokens") or _VERDICT_TOKENS):
-            verdict = re.search(r"\b(yes|no)\b", reply.text.rpartition("</think>")[2].lower())
+            verdict = re.search(r"\b(yes|no)\b", reply.words.rpartition("</think>")[2].lower())
             verdicts.append(verdict[1] if verdict else None)
     details = {"unclear_verdicts": verdicts.count(None), "signature": f"{args['model']}: {criterion}"}
     return Measurement.of_hits([verdict == "yes" for verdict in verdicts], details)

@@ -1,4 +1,4 @@
-"""Metrics by which a reply is right or wrong: text, multiple choice, JSON and tool calls."""
+"""Metrics by which a reply is right or wrong: text, multiple choice and JSON."""
 
 import json
 import re
@@ -51,7 +51,7 @@ def _number(text: str) -> float | int:
     return int(number) if (number := float(text)).is_integer() else number
 
 
-def _json_values(text: str) -> Iterator[Any]:
+def json_values(text: str) -> Iterator[Any]:
     """The objects and arrays in a reply, whatever prose, fences or tags surround them."""
     decoder, position, opening = json.JSONDecoder(parse_float=_number), 0, re.compile(r"[{\[]")
     while match := opening.search(text, position):
@@ -62,34 +62,15 @@ def _json_values(text: str) -> Iterator[Any]:
             position = match.end()
 
 
-def _canonical(value: Any) -> str:
+def canonical(value: Any) -> str:
     """As text, since Python would take true to equal 1."""
-    return json.dumps(value, sort_keys=True)
+    return json.dumps(value, sort_keys=True, ensure_ascii=False)
 
 
 def json_match(_name: str, answers: list[Answer], _args: dict[str, Any]) -> Measurement:
-    wanted = [next(_json_values(answer.reference), None) for answer in answers]
-    given = [next(_json_values(answer.prediction), None) for answer in answers]
+    wanted = [next(json_values(answer.reference), None) for answer in answers]
+    given = [next(json_values(answer.prediction), None) for answer in answers]
     if None in wanted:
         raise InputError(f"The reference {answers[wanted.index(None)].reference!r:.60} holds no JSON object or array.")
     details = {"unanswered": given.count(None), "normalizer": "the first JSON object or array, in any key order"}
-    return Measurement.of_hits([_canonical(a) == _canonical(b) for a, b in zip(wanted, given, strict=True)], details)
-
-
-def _calls(value: Any) -> Iterator[tuple[str, str]]:
-    if isinstance(value, list):
-        yield from (call for item in value for call in _calls(item))
-    elif isinstance(value, dict) and isinstance(value.get("name"), str):
-        arguments = value.get("arguments", value.get("parameters")) or {}
-        if isinstance(arguments, str):  # as OpenAI writes them
-            arguments = next(_json_values(arguments), arguments)
-        yield value["name"], _canonical(arguments)
-    elif isinstance(value, dict):
-        yield from _calls(value.get("function") or value.get("tool_calls"))
-
-
-def tool_call_match(_name: str, answers: list[Answer], _args: dict[str, Any]) -> Measurement:
-    pairs = [[sorted(_calls(list(_json_values(text)))) for text in (a.reference, a.prediction)] for a in answers]
-    names = [[name for name, _ in wanted] == [name for name, _ in given] for wanted, given in pairs]
-    details = {"tool_name_match": sum(names) / len(names), "normalizer": "JSON calls, in any order"}
-    return Measurement.of_hits([wanted == given for wanted, given in pairs], details)
+    return Measurement.of_hits([canonical(a) == canonical(b) for a, b in zip(wanted, given, strict=True)], details)

@@ -1,14 +1,15 @@
 """The metrics that an eval_config can name, and their arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ultravox.cli.typed_values import convert
 from ultravox.cli.value_checks import one_of
 from ultravox.data.settings import EvalConfig
+from ultravox.evaluation.call_metrics import call_match
 from ultravox.evaluation.estimates import Answer, Measurement
 from ultravox.evaluation.judge import check_judge, judge
-from ultravox.evaluation.match_metrics import json_match, multiple_choice, text_match, tool_call_match
+from ultravox.evaluation.match_metrics import json_match, multiple_choice, text_match
 from ultravox.evaluation.text_metrics import error_rate, translation
 from ultravox.model.input_errors import InputError
 
@@ -21,7 +22,8 @@ _METRICS: dict[str, Callable[[str, list[Answer], dict[str, Any]], Measurement]] 
     "partial_match": text_match,
     "multiple_choice": multiple_choice,
     "json_match": json_match,
-    "tool_call_match": tool_call_match,
+    "tool_call_match": call_match,
+    "argument_recall": call_match,
     "judge": judge,
 }
 _ARGUMENTS: dict[str, dict[str, Any]] = {
@@ -45,6 +47,11 @@ def read_metric(config: EvalConfig | None) -> tuple[str, dict[str, Any]]:
     if name == "judge":
         check_judge(args)
     return name, args
+
+
+def metric_for(config: EvalConfig | None, answers: Iterable[Answer]) -> EvalConfig:
+    """A set that names no metric is scored on its calls if it is about calls."""
+    return config or (EvalConfig("tool_call_match") if any(one.is_about_calls for one in answers) else EvalConfig())
 
 
 def measure(config: EvalConfig | None, answers: list[Answer]) -> tuple[dict[str, Any], Measurement]:

@@ -29,6 +29,7 @@ class WorstRow:
     answer: Answer
     differences: list[tuple[str, str, str]]
     clips: list[str]
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -59,15 +60,18 @@ def _mp3(waveform: np.ndarray) -> str:
 
 
 def worst_rows(
-    answers: dict[int, Answer], measurement: Measurement, source: Callable[[int], tuple[str, list[np.ndarray]]]
+    answers: dict[tuple[int, int], Answer],
+    measurement: Measurement,
+    source: Callable[[int], tuple[str, list[np.ndarray]]],
 ) -> list[WorstRow]:
     """`source` gives a row's place in its file, and its clips."""
     indices, faults, rows = sorted(answers), measurement.faults, {}
     ranked = sorted((at for at in range(len(indices)) if faults[at] > 0), key=lambda at: -faults[at])[:_WORST_ROWS]
     for at in sorted(ranked):  # a stream is cheap to read only forwards
-        answer, (place, clips) = answers[indices[at]], source(indices[at])
+        answer, (place, clips) = answers[indices[at]], source(indices[at][0])
         pair = measurement.compared[at] if measurement.compared else (answer.reference, answer.prediction)
-        rows[at] = WorstRow(place, answer, _differences(*pair), [_mp3(clip) for clip in clips])
+        notes = measurement.notes[at] if measurement.notes else []
+        rows[at] = WorstRow(place, answer, _differences(*pair), [_mp3(clip) for clip in clips], notes)
     return [rows[at] for at in ranked]
 
 

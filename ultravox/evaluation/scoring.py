@@ -12,13 +12,17 @@ from typing import Any
 from ultravox.data.conversations import read_conversation
 from ultravox.data.data_set import DataSet
 from ultravox.evaluation.answering import Answerer, Answers, Respond
-from ultravox.evaluation.metrics import measure, read_metric
+from ultravox.evaluation.groups import check_column, group_scores
+from ultravox.evaluation.metrics import measure, metric_for, read_metric
 from ultravox.evaluation.report import SetReport, render_report, worst_rows
 from ultravox.evaluation.text_metrics import language_of
 from ultravox.inference.responder import Request
 from ultravox.inference.transcriber import Transcriber, whisper_language
 from ultravox.model.audio_encoders import WHISPER
+from ultravox.model.call_constraint import require_llguidance
 from ultravox.model.input_errors import InputError
+from ultravox.model.messages import as_literal, with_transcripts
+from ultravox.model.reply_reading import Reply
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.runtime.durable_files import write_atomically
 
@@ -29,16 +33,35 @@ _SKIPS_WARNED_OF = 20
 _TRANSCRIPT_METRICS = ("wer", "cer")
 
 
-def check_scoring(sets: list[DataSet], references: Sequence[str], config: UltravoxConfig) -> None:
+def check_scoring(sets: list[DataSet], references: Sequence[str], group_by: str | None, config: UltravoxConfig) -> None:
     for data_set in sets:
         metric, args = read_metric(data_set.entry.eval_config)
-        if "whisper" in references and metric in _TRANSCRIPT_METRICS:
-            whisper_language(language_of(args))
+        if "cascade" in references or ("whisper" in references and metric in _TRANSCRIPT_METRICS):
+            whisper_language(_spoken_language(metric, args))
     names = [data_set.entry.name for data_set in sets]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise InputError(f"eval_sets names {repeated[0]} twice.")
-    if "whisper" in references and not (config.audio_model_id and config.audio_config.model_type == WHISPER):
-        raise InputError("eval_references whisper needs a model whose audio_model_id names a whole Whisper model.")
+    for line in {"whisper", "cascade"} & set(references):
+        if not (config.audio_model_id and config.audio_config.model_type == WHISPER):
+            raise InputError(f"eval_references {line} needs a model whose audio_model_id names a whole Whisper model.")
+    if group_by and sets:
+        check_column(sets, group_by)
+    if config.constrain and sets:
+        require_llguidance()
+
+
+def _spoken_language(metric: str, args: dict[str, Any]) -> str | None:
+    """A translation's lang_id is that of the reply."""
+    return None if metric in ("bleu", "chrf") else language_of(args)
+
+
+def _transcripts(transcriber: Transcriber, requests: list[Request]) -> list[list[str]]:
+    texts = iter(transcriber([clip for request in requests for clip in request.waveforms]))
+    return [[next(texts) for _ in request.waveforms] for request in requests]
+
+
+def _transcribe(transcriber: Transcriber, requests: list[Request]) -> list[Reply]:
+    return [Reply.in_words(" ".join(texts)) for texts in _transcripts(transcriber, requests)]
 
 
 @dataclass(frozen=True)
@@ -46,30 +69,45 @@ class Evaluator:
     answerer: Answerer
     respond: Respond
     references: Sequence[str]
+    group_by: str | None = None
 
-    def _transcribe(self, transcriber: Transcriber, requests: list[Request]) -> list[str]:
-        texts = iter(transcriber([clip for request in requests for clip in request.waveforms]))
-        return [" ".join(next(texts) for _ in request.waveforms) for request in requests]
+    def _cascade(self, transcriber: Transcriber, requests: list[Request]) -> list[Reply]:
+        turns = [
+            with_transcripts(request.turns, list(map(as_literal, texts)))
+            for request, texts in zip(requests, _transcripts(transcriber, requests), strict=True)
+        ]
+        return self.respond([Request(own, [], one.tools, one.seed) for own, one in zip(turns, requests, strict=True)])
+
+    def _transcriber(self, language: str | None) -> Transcriber:
+        config, device = self.answerer.processor.config, self.answerer.ranks.device
+        data_type = str(config.dtype).removeprefix("torch.")
+        return Transcriber(str(config.audio_model_id), language, device.type, data_type, config.audio_model_revision)
 
     def _reference_answers(self, data_set: DataSet) -> dict[str, Answers]:
         name, (metric, args), lines = data_set.entry.name, read_metric(data_set.entry.eval_config), {}
+        transcriber = functools.cache(lambda: self._transcriber(_spoken_language(metric, args)))
         if "whisper" in self.references and metric not in _TRANSCRIPT_METRICS:
             log.warning("%s gets no Whisper line: Whisper only transcribes, and the set is scored by %s.", name, metric)
         elif "whisper" in self.references:
-            config, device = self.answerer.processor.config, self.answerer.ranks.device
-            data_type = str(config.dtype).removeprefix("torch.")
-            transcriber = Transcriber(
-                str(config.audio_model_id), language_of(args), device.type, data_type, config.audio_model_revision
-            )
-            respond = functools.partial(self._transcribe, transcriber)
+            respond = functools.partial(_transcribe, transcriber())
             lines["whisper"] = self.answerer.answer(data_set, f"{name} with Whisper", respond)
         if "llm" in self.references:
             lines["llm"] = self.answerer.answer(data_set, f"{name} from text", self.respond, from_text=True)
+        if "cascade" in self.references:
+            respond = functools.partial(self._cascade, transcriber())
+            lines["cascade"] = self.answerer.answer(data_set, f"{name} as a cascade", respond)
         for line, answers in lines.items():
             if answers.skipped and not answers.answered:
                 example = answers.skipped[min(answers.skipped)]
                 log.warning("%s gets no %s line, as no row can be used for it. For example, %s", name, line, example)
         return {line: answers for line, answers in lines.items() if answers.answered}
+
+    def _answer(self, data_set: DataSet) -> tuple[DataSet, Answers, dict[str, Answers]]:
+        """The set comes back with its metric settled, so that every line is scored by the same."""
+        answers = self.answerer.answer(data_set, data_set.entry.name, self.respond)
+        metric = metric_for(data_set.entry.eval_config, answers.answered.values())
+        data_set = dataclasses.replace(data_set, entry=dataclasses.replace(data_set.entry, eval_config=metric))
+        return data_set, answers, self._reference_answers(data_set)
 
     def _score(self, data_set: DataSet, label: str, answers: Answers) -> tuple[dict[str, Any], Any]:
         if not answers.answered:
@@ -77,6 +115,7 @@ class Evaluator:
         rows = [answers.answered[index] for index in sorted(answers.answered)]
         scores, measurement = measure(data_set.entry.eval_config, rows)
         scores |= {"samples": len(rows), "skipped": len(answers.skipped), "seconds": answers.seconds}
+        scores["cut_off"] = sum(row.message["finish_reason"] == "length" for row in rows)
         if answers.audio_seconds:
             scores["real_time_factor"] = answers.seconds / answers.audio_seconds
         metric = next(iter(scores))
@@ -84,6 +123,14 @@ class Evaluator:
         log.info(
             "%s, %d rows: %s %.4f (95%% interval %.4f to %.4f)", label, len(rows), metric, scores[metric], low, high
         )
+        for other in measurement.beside:
+            log.info("%s: %s %.4f", label, other, scores[other])
+        if self.group_by:
+            numbers = [index for index, _ in sorted(answers.answered)]
+            scores |= {
+                "group_by": self.group_by,
+                "groups": group_scores(data_set, self.group_by, numbers, measurement, metric),
+            }
         return scores, measurement
 
     def _report(self, data_set: DataSet, answers: Answers, lines: dict[str, Answers]) -> SetReport:
@@ -105,10 +152,11 @@ class Evaluator:
     def _write(self, work: list[tuple[DataSet, Answers, dict[str, Answers]]], folder: Path, page: Any) -> Any:
         rows = []
         for data_set, answers, lines in work:
-            for index in sorted(answers.answered):
-                row = {"set": data_set.entry.name, **dataclasses.asdict(answers.answered[index])}
-                del row["question"]
-                row |= {name: line.answered[index].prediction for name, line in lines.items() if index in line.answered}
+            for place, answer in sorted(answers.answered.items()):
+                row: dict[str, Any] = {"set": data_set.entry.name}
+                row |= {"row": place[0], "turn": place[1]} if self.answerer.every_turn else {}
+                row |= {"reference": answer.reference, "prediction": answer.prediction, "message": answer.message}
+                row |= {name: line.answered[place].prediction for name, line in lines.items() if place in line.answered}
                 rows.append(json.dumps(row, ensure_ascii=False) + "\n")
         write_atomically(folder / "predictions.jsonl", rows)
         reports = [self._report(*one) for one in work]
@@ -122,5 +170,5 @@ class Evaluator:
         self, sets: list[DataSet], folder: Path, model_name: str, history: list[dict[str, float]]
     ) -> dict[str, dict[str, Any]]:
         """`history` is the lines of the run's metrics.jsonl, for the report's curves."""
-        work = [(s, self.answerer.answer(s, s.entry.name, self.respond), self._reference_answers(s)) for s in sets]
+        work = [self._answer(data_set) for data_set in sets]
         return self.answerer.ranks.on_first(lambda: self._write(work, folder, (model_name, history)))

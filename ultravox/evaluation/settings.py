@@ -11,7 +11,11 @@ from ultravox.model.input_errors import InputError
 
 
 def reference_lines(names: list[str]) -> list[str]:
-    return [one_of("eval_references", name, ("whisper", "llm")) for name in names]
+    return [one_of("eval_references", name, ("whisper", "llm", "cascade")) for name in names]
+
+
+def scored_turns(name: str) -> str:
+    return one_of("eval_turns", name, ("last_assistant", "all_assistant"))
 
 
 @dataclass
@@ -36,9 +40,15 @@ class EvaluateSettings:
     eval_temperature: float = 0.0
     """Sampling temperature. 0 is greedy."""
     loop_guard_tokens: int | None = None
-    """Never repeat a run of this many tokens in a reply. 0 is off. Unset: the model's own setting."""
+    """End a reply that loops for 16 times this many tokens, and drop its repeats. 0 is off. Unset: the model's."""
+    constrain: bool | None = None
+    """Hold each tool call to its schema. Unset: the model's own setting."""
     eval_references: list[str] = structured()
-    """Lines to compare with: whisper (the encoder's own Whisper transcribing), llm (the LLM reading the transcript)."""
+    """Lines to compare with: whisper (the encoder's own), llm (reading the transcript), cascade (both in turn)."""
+    eval_turns: str = "last_assistant"
+    """The turns of a row that are answered and scored: last_assistant or all_assistant."""
+    group_by: str | None = None
+    """A column of eval_sets. The rows with each of its values are also scored apart."""
     seed: int = 42
     """Seeds sampling and augmentation."""
     data_type: str = "auto"
@@ -58,4 +68,5 @@ class EvaluateSettings:
         at_least(1, self, "eval_batch_size", "eval_max_tokens", "num_processes")
         at_least(0, self, "eval_temperature", "seed", "loop_guard_tokens")
         self.eval_references = reference_lines(self.eval_references)
+        self.eval_turns = scored_turns(self.eval_turns)
         self.eval_dataset_args.check("eval_dataset_args")

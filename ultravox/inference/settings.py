@@ -14,7 +14,9 @@ class ReplySettings:
     model: str = ""
     """A run folder, a checkpoint folder, a Hub id or wandb://entity/project/artifact:version."""
     system_prompt: str | None = None
-    """A system message to put first."""
+    """A system message to put first; '' for none. Unset: the one that the model was trained with."""
+    tools: str | None = None
+    """The tools to offer, in OpenAI's form: a JSON file or a JSON list. Unset: those that it was trained with."""
     max_new_tokens: int = 256
     """The longest reply."""
     temperature: float | None = None
@@ -26,7 +28,9 @@ class ReplySettings:
     repetition_penalty: float | None = None
     """Above 1, makes tokens that have already occurred less likely."""
     loop_guard_tokens: int | None = None
-    """Never repeat a run of this many tokens in a reply. 0 is off. Unset: the model's own setting."""
+    """End a reply that loops for 16 times this many tokens, and drop its repeats. 0 is off. Unset: the model's."""
+    constrain: bool | None = None
+    """Hold each tool call to its schema. Unset: the model's own setting."""
     seed: int | None = None
     """Makes sampling repeatable."""
     data_type: str = "auto"
@@ -48,7 +52,7 @@ class ReplySettings:
     @property
     def generation_options(self) -> dict[str, Any]:
         names = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "loop_guard_tokens")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in (*names, "constrain")}
 
 
 @dataclass
@@ -58,7 +62,7 @@ class InferSettings(ReplySettings):
     audio: list[str] = field(default_factory=list)
     """The clips of one turn, in any common format."""
     prompt: str | None = None
-    """The user's turn, with <|audio|> where each clip goes. Unset: asks for a transcript."""
+    """The user's turn, with <|audio|> where each clip goes. Unset: the one that the model was trained with."""
     chat: bool = False
     """Go on with a turn for each line of input. `/audio FILE` adds a clip to the next, and `/reset` starts anew."""
 

@@ -5,32 +5,38 @@ import sys
 import numpy as np
 import torch
 
-from ultravox.inference.chat_session import ChatSession, load_model
+from ultravox.inference.chat_session import ChatSession, open_session
 from ultravox.inference.settings import InferSettings
 from ultravox.model.input_errors import InputError
-from ultravox.model.messages import AUDIO_PLACEHOLDER
-from ultravox.model.ultravox_pipeline import read_request
-from ultravox.model.waveforms import read_audio
+from ultravox.model.messages import AUDIO_PLACEHOLDER, check_placeholders
+from ultravox.model.waveforms import read_audio, to_waveform
 
-_COMMANDS = "`/audio FILE` adds a clip to the next turn, `/reset` starts anew, and Ctrl-D ends."
+_COMMANDS = (
+    "`/audio FILE` adds a clip to the next turn, `/result TEXT` answers a call, `/reset` starts anew, and Ctrl-D ends."
+)
 
 
 def placed_prompt(text: str, clips: int) -> str | None:
-    """Typed text, with its clips at the end unless it places them. With no text, None asks for a transcript."""
+    """Typed text, with its clips at the end unless it places them. With no text, None asks in the model's own way."""
     if not text.strip():
         return None
     return text if AUDIO_PLACEHOLDER in text else text + f" {AUDIO_PLACEHOLDER}" * clips
 
 
-def user_turn(prompt: str | None, clips: list[str] | list[np.ndarray]) -> tuple[str, list[np.ndarray]]:
-    (turn,), waveforms = read_request({"audios": clips, "prompt": prompt})
-    return turn["content"], waveforms
+def user_turn(prompt: str | None, clips: list[str] | list[np.ndarray]) -> tuple[str | None, list[np.ndarray]]:
+    if prompt is not None:
+        check_placeholders(prompt.count(AUDIO_PLACEHOLDER), len(clips))
+    return prompt, [to_waveform(clip, None) for clip in clips]
 
 
-def _answer(session: ChatSession, turn: tuple[str, list[np.ndarray]], settings: InferSettings) -> None:
-    for piece in session.reply(*turn, **settings.generation_options):
+def _answer(
+    session: ChatSession, turn: tuple[str | None, list[np.ndarray]], settings: InferSettings, role: str = "user"
+) -> None:
+    for piece in session.reply(*turn, role, **settings.generation_options):
         print(piece, end="", flush=True)
     print(flush=True)
+    if session.last_reply and session.last_reply.was_cut:
+        print("The reply was cut off, by max_new_tokens or as a loop.", file=sys.stderr)
 
 
 def _converse(session: ChatSession, settings: InferSettings) -> None:
@@ -48,8 +54,10 @@ def _converse(session: ChatSession, settings: InferSettings) -> None:
         try:
             if command == "/audio":
                 clips.append(read_audio(argument.strip().strip("'\"")))
+            elif command == "/result":
+                _answer(session, (argument, []), settings, "tool")
             elif command == "/reset":
-                session, clips = ChatSession(session.model, session.processor, settings.system_prompt), []
+                session, clips = session.anew(), []
             elif line or clips:
                 _answer(session, user_turn(placed_prompt(line, len(clips)), clips), settings)
                 clips = []
@@ -61,7 +69,7 @@ def _converse(session: ChatSession, settings: InferSettings) -> None:
 
 def infer(settings: InferSettings) -> None:
     first = user_turn(settings.prompt, settings.audio) if settings.audio or settings.prompt else None
-    session = ChatSession(*load_model(settings.model, settings.device, settings.data_type), settings.system_prompt)
+    session = open_session(settings)
     torch.manual_seed(torch.seed() if settings.seed is None else settings.seed)
     if first:
         _answer(session, first, settings)

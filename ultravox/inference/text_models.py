@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import logging
 import os
 import time
 import urllib.error
@@ -14,13 +15,15 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from ultravox.data.tokenization import ChatTokenizer
 from ultravox.model.backbones import Backbone
 from ultravox.model.chat_text import ChatText
 from ultravox.model.input_errors import InputError
-from ultravox.model.messages import TOKEN_BREAK, Message, with_transcripts
+from ultravox.model.messages import Message, in_openai_form, read_message, with_transcripts, without_breaks
 from ultravox.model.model_files import read_backbone_config
+from ultravox.model.reply_reading import Prompt, Reply, ReplyReader
 from ultravox.runtime.hardware import choose_device, choose_dtype
+
+log = logging.getLogger(__name__)
 
 RETRY_WAITS_SECONDS = (1, 4, 16)
 _TIMEOUT_SECONDS = 600
@@ -35,19 +38,13 @@ class Chat:
     tools: list[Any] | None = None
 
 
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    was_cut: bool
-
-
 class LocalModel:
     """Replies greedily, whatever the model's own sampling defaults."""
 
     def __init__(self, model: Any, chat: ChatText) -> None:
-        self.model, self.chat = model, chat
+        self.model, self.chat, self.reader = model, chat, ReplyReader(chat)
         given = model.generation_config.eos_token_id or []
-        self.stops = [ChatTokenizer(chat).end_of_turn_id, *([given] if isinstance(given, int) else given)]
+        self.stops = [*self.reader.writer.stop_ids, *([given] if isinstance(given, int) else given)]
         model.generation_config = transformers.GenerationConfig(eos_token_id=self.stops, pad_token_id=self.stops[0])
 
     @classmethod
@@ -57,21 +54,34 @@ class LocalModel:
         chat = ChatText(transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False))
         return cls(backbone.load(choose_dtype(data_type, place), device_map="auto" if place == "cuda" else place), chat)
 
-    def _ids(self, chat: Chat) -> list[int]:
-        return self.chat.encode(self.chat.render(with_transcripts(chat.turns, chat.transcripts), chat.tools))
+    def _prompt(self, chat: Chat) -> Prompt:
+        return self.reader.prompt(with_transcripts(chat.turns, chat.transcripts), chat.tools)
 
     def check(self, chat: Chat) -> None:
         limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
-        if limit and (length := len(self._ids(chat))) >= limit:
+        if limit and (length := len(self.chat.encode(self._prompt(chat).text))) >= limit:
             raise InputError(f"The row is too long: it has {length} tokens, and the LLM takes {limit}.")
 
     def reply(self, chats: list[Chat], max_tokens: int) -> list[Reply]:
-        rows = [torch.tensor(self._ids(chat)) for chat in chats]
+        prompts = [self._prompt(chat) for chat in chats]
+        rows = [torch.tensor(self.chat.encode(prompt.text)) for prompt in prompts]
         ids = pad_sequence(rows, True, self.stops[0], padding_side="left").to(self.model.device)
         mask = pad_sequence([torch.ones_like(row) for row in rows], True, padding_side="left").to(ids.device)
         replies = self.model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=max_tokens)[:, ids.shape[1] :]
-        texts = self.chat.tokenizer.batch_decode(replies, skip_special_tokens=True)
-        return [Reply(text.strip(), int(row[-1]) not in self.stops) for text, row in zip(texts, replies, strict=True)]
+        return [
+            self.reader.read(row, prompt, self.stops) for row, prompt in zip(replies.tolist(), prompts, strict=True)
+        ]
+
+
+def _server_reply(choice: dict[str, Any]) -> Reply:
+    given, was_cut = choice["message"], choice.get("finish_reason") == "length"
+    try:
+        turn = read_message({**given, "role": "assistant"})
+    except InputError:  # arguments that are no JSON object, as when they are cut off, are kept as words
+        turn = {"content": json.dumps([call["function"] for call in given["tool_calls"]], ensure_ascii=False)}
+        log.warning("The server wrote a malformed call, which is kept as words: %.100s", turn["content"])
+    words, reasoning = without_breaks(turn["content"]), given.get("reasoning_content") or given.get("reasoning")
+    return Reply(words, words, reasoning, turn.get("tool_calls", []), was_cut)
 
 
 class ServerModel:
@@ -84,14 +94,8 @@ class ServerModel:
         """Only the server knows its limits."""
 
     def _request(self, chat: Chat, max_tokens: int) -> urllib.request.Request:
-        messages = []
-        for turn in with_transcripts(chat.turns, chat.transcripts):
-            messages.append(turn | {"content": turn["content"].replace(TOKEN_BREAK, "")})
-            if calls := turn.get("tool_calls"):
-                functions = [
-                    call["function"] | {"arguments": json.dumps(call["function"]["arguments"])} for call in calls
-                ]
-                messages[-1]["tool_calls"] = [c | {"function": f} for c, f in zip(calls, functions, strict=True)]
+        turns = with_transcripts(chat.turns, chat.transcripts)
+        messages = [in_openai_form({key: value for key, value in turn.items() if key != "weight"}) for turn in turns]
         body = {"model": self.name, "messages": messages, "max_tokens": max_tokens, "temperature": 0}
         body |= {"tools": chat.tools} if chat.tools else {}
         request = urllib.request.Request(self.url, json.dumps(body).encode(), {"Content-Type": "application/json"})
@@ -104,7 +108,7 @@ class ServerModel:
             try:
                 with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
                     choice = json.load(response)["choices"][0]
-                return Reply((choice["message"]["content"] or "").strip(), choice.get("finish_reason") == "length")
+                return _server_reply(choice)
             except (ValueError, LookupError, TypeError) as error:
                 raise InputError(f"{self.url} did not answer in OpenAI's format. Check the URL.") from error
             except (OSError, http.client.HTTPException) as error:

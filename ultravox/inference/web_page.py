@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ultravox.inference.chat_session import ChatSession, load_model
+from ultravox.inference.chat_session import open_session
 from ultravox.inference.settings import DemoSettings
 from ultravox.inference.terminal_chat import placed_prompt, user_turn
 from ultravox.model.input_errors import InputError, first_line, require
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def _page(gradio: Any, settings: DemoSettings) -> Any:
-    model, processor = load_model(settings.model, settings.device, settings.data_type)
+    session = open_session(settings)
 
     def answer(clip: str | None, prompt: str) -> Iterator[str]:
         clips, reply = [clip] if clip else [], ""
@@ -27,9 +27,7 @@ def _page(gradio: Any, settings: DemoSettings) -> Any:
                 raise InputError("Record or upload a clip, or type a prompt.")
             turn = user_turn(placed_prompt(prompt, len(clips)), clips)
             yield reply
-            for piece in ChatSession(model, processor, settings.system_prompt).reply(
-                *turn, **settings.generation_options
-            ):
+            for piece in session.anew().reply(*turn, **settings.generation_options):
                 yield (reply := reply + piece)
         except InputError as error:
             yield f"error: {error}"
@@ -39,7 +37,7 @@ def _page(gradio: Any, settings: DemoSettings) -> Any:
         with gradio.Row():
             with gradio.Column():
                 clip = gradio.Audio(sources=["upload", "microphone"], type="filepath", label="Speech", buttons=[])
-                prompt = gradio.Textbox(label="Prompt", placeholder="Leave it empty to ask for a transcript")
+                prompt = gradio.Textbox(label="Prompt", placeholder="Leave it empty for the model's own prompt")
                 send = gradio.Button("Send", variant="primary")
             # A text box shows the reply as text, where a chat box would render its Markdown and fetch its images.
             reply = gradio.Textbox(label="Reply", lines=12, interactive=False)

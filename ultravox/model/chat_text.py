@@ -1,6 +1,7 @@
 """Renders conversations and tokenizes them, the same way for training, evaluation and the pipeline."""
 
 import functools
+import itertools
 import logging
 import re
 from collections.abc import Iterable
@@ -10,20 +11,22 @@ from typing import Any
 import jinja2
 
 from .input_errors import InputError
-from .messages import AUDIO_PLACEHOLDER, TOKEN_BREAK, Message, Tool, map_text, uses_tools
+from .messages import AUDIO_PLACEHOLDER, TOKEN_BREAK, WORD_BREAK, Message, Tool, as_literal, map_text, uses_tools
+from .reasoning_blocks import THINK, block_in
 from .tool_template import HEADING, TOOL_LISTINGS, with_tools
 
 # Named outright, as this file is also imported from transformers' module cache.
 log = logging.getLogger("ultravox.model")
 
+AUDIO_ID = -1
 QUESTION: Message = {"role": "user", "content": "?"}
 _PROBE_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-_PROBE_TOOL = {
+PROBE_TOOL = {
     "type": "function",
     "function": {"name": "probe7tool", "description": "A tool.", "parameters": _PROBE_SCHEMA},
 }
 _PROBE_CALL = {"type": "function", "function": {"name": "f", "arguments": {"key": "probe7call"}}}
-_PROBE_TURNS: list[Message] = [
+PROBE_TURNS: list[Message] = [
     QUESTION,
     {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]},
     {"role": "tool", "content": "probe7result"},
@@ -45,7 +48,8 @@ def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
 
 
 def _broken(match: re.Match[str]) -> str:
-    return match[0][0] + TOKEN_BREAK + match[0][1:]
+    place = 2 if match[0].startswith("</") else 1  # SmolLM3's template takes /think anywhere for a switch
+    return match[0][:place] + WORD_BREAK + match[0][place:]
 
 
 def _with_call_ids(messages: list[Message], keep_given: bool) -> list[Message]:
@@ -91,6 +95,8 @@ class ChatText:
             if token.content[:1] in "<[" and len(token.content) > 2 and token.content in template
         }
         self._marker = _any_of({*self.markers.values(), AUDIO_PLACEHOLDER})
+        self._own_reasoning = block_in(template)
+        self.reasoning = self._own_reasoning or THINK
 
     def defuse(self, text: str) -> str:
         """Make control tokens that a user wrote, such as an end of turn, tokenize as ordinary text."""
@@ -100,8 +106,21 @@ class ChatText:
         """The same for tools, calls and results, in which no marker or placeholder is meant as one."""
         return map_text(lambda text: self._marker.sub(_broken, text), value)
 
+    def without_control_tokens(self, text: str, keep_those_in: str = "") -> str:
+        return self._control_token.sub(lambda match: match[0] if match[0] in keep_those_in else "", text)
+
+    def with_reasoning_apart(self, message: Message) -> Message:
+        """Data may hold a reply's reasoning in its content, where a template that knows of reasoning would add more."""
+        if not self._own_reasoning or message["role"] != "assistant" or THINK.closing not in message["content"]:
+            return message
+        reasoning, answer = THINK.split(message["content"])
+        return message | {"content": answer, "reasoning_content": message.get("reasoning_content") or reasoning or ""}
+
     def _defused(self, message: Message) -> Message:
+        message = self.with_reasoning_apart(message)
         safe = self.defuse_data(message)
+        if reasoning := safe.pop("reasoning_content", None):
+            safe |= {"reasoning_content": reasoning, "thinking": reasoning}  # the second is gpt-oss's name
         if message["role"] != "tool" and isinstance(message.get("content"), str):
             safe["content"] = self.defuse(message["content"])
         return safe
@@ -119,15 +138,25 @@ class ChatText:
 
     def _carries_tools(self, template: str | None) -> bool:
         try:
-            text = self._apply(template, _PROBE_TURNS, [_PROBE_TOOL], add_generation_prompt=True)
+            text = self._apply(template, PROBE_TURNS, [PROBE_TOOL], add_generation_prompt=True)
         except InputError:
             return False
         return all(f"probe7{part}" in text for part in ("tool", "call", "result"))
 
     @functools.cached_property
+    def carries_tools(self) -> bool:
+        """Whether the tokenizer's template writes tools, calls and results."""
+        return self._carries_tools(None)
+
+    @functools.cached_property
+    def _writes_every_call(self) -> bool:
+        turn = PROBE_TURNS[1] | {"tool_calls": [_PROBE_CALL] * 2}
+        return self._apply(self.tool_template, [QUESTION, turn], [PROBE_TOOL]).count("probe7call") > 1
+
+    @functools.cached_property
     def tool_template(self) -> str | None:
         """Our template for conversations with tools, or None if the tokenizer's serves."""
-        if not self.tokenizer.chat_template or self._carries_tools(None):
+        if not self.tokenizer.chat_template or self.carries_tools:
             return None
         for role in ("system", "user"):
             if self._carries_tools(template := with_tools(self.tokenizer.get_chat_template(), role)):
@@ -141,7 +170,7 @@ class ChatText:
     def adopt_tool_template(self) -> None:
         """Where ours is needed, make it the tokenizer's, so that it is saved with the model."""
         if self.tool_template:
-            self.tokenizer.chat_template, self.tool_template = self.tool_template, None
+            self.tokenizer.chat_template, self.tool_template, self.carries_tools = self.tool_template, None, True
 
     @property
     def has_our_template(self) -> bool:
@@ -152,12 +181,48 @@ class ChatText:
     ) -> str:
         """`options` override the template's arguments."""
         template = self.tool_template if uses_tools(messages, tools) else None
+        if any(len(message.get("tool_calls") or []) > 1 for message in messages) and not self._writes_every_call:
+            raise InputError("The chat template writes only one call a turn. Give each call a turn of its own.")
         safe = [self._defused(message) for message in messages]
         return self._apply(template, safe, self.defuse_data(tools), add_generation_prompt=for_reply, **options)
 
+    def _encode_whole(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False) if text else []
+
+    def _encode_following(self, text: str) -> list[int]:
+        """SentencePiece puts a space before a text, so this one is tokenized behind a character that it can't join."""
+        for anchor in ("\n", "0"):
+            before, ids = self._encode_whole(anchor), self._encode_whole(anchor + text)
+            if ids[: len(before)] == before:
+                return ids[len(before) :]
+        return self._encode_whole(text)
+
     def encode(self, text: str) -> list[int]:
-        parts = text.split(TOKEN_BREAK)
-        return [token for part in parts if part for token in self.tokenizer.encode(part, add_special_tokens=False)]
+        ids = []
+        literal = as_literal(AUDIO_PLACEHOLDER)
+        for stretch in text.replace(literal, literal.replace(TOKEN_BREAK, WORD_BREAK)).split(TOKEN_BREAK):
+            first, *others = stretch.split(WORD_BREAK)
+            ids += self._encode_whole(first) + [token for part in others for token in self._encode_following(part)]
+        return ids
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """The ids of text that follows other text, whose own ids are settled."""
+        return self.encode(WORD_BREAK + text)
+
+    def decode(self, ids: list[int]) -> str:
+        """The reverse of `encode`: a marker that was only spelt out, in ordinary tokens, comes back defused."""
+        pieces = []
+        for is_marker, run in itertools.groupby(ids, self.markers.__contains__):
+            if is_marker:
+                pieces += [self.markers[token] for token in run]
+            else:
+                pieces.append(self.defuse_data(self.tokenizer.decode(list(run), clean_up_tokenization_spaces=False)))
+        return "".join(pieces)
+
+    def encode_with_audio(self, text: str) -> list[int]:
+        """With one AUDIO_ID for each placeholder."""
+        ids, *pieces = self.encode_around_audio(text)
+        return ids + [token for piece in pieces for token in (AUDIO_ID, *piece)]
 
     def encode_around_audio(self, text: str) -> list[list[int]]:
         """The ids before, between and after the placeholders, each stretch tokenized on its own."""

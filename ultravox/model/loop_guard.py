@@ -1,18 +1,54 @@
-"""Keeps a reply from going round in a loop, as a small LLM that has lost its place in the audio may."""
+"""Ends a reply that goes round in a loop, as a small LLM that has lost its place in the audio may.
+
+Right answers repeat themselves too: the zeros of a number, two calls to one tool. So no token is ever forbidden. A
+reply is only stopped once it has repeated far longer than an answer does, and then loses its repeats.
+"""
 
 import torch
 
+# A loop is this many copies of a stretch, end to end, that cover this many times the guard's size.
+_COPIES, _SIZES = 8, 16
+
+
+def _repeated(ids: list[int], period: int) -> int:
+    """How many of the last tokens each equal the one `period` before."""
+    count = 0
+    while count + period < len(ids) and ids[-1 - count] == ids[-1 - count - period]:
+        count += 1
+    return count
+
+
+def _looping(ids: list[int], copies: int, least: int) -> int:
+    """How many tokens follow the first copy, if `ids` ends in `copies` of a stretch that cover `least` tokens."""
+    for period in range(1, len(ids) // copies + 1):
+        if (count := _repeated(ids, period)) + period >= max(copies * period, least):
+            return count
+    return 0
+
+
+def without_loop(ids: list[int], size: int, has_ended: bool) -> list[int]:
+    """A reply that never ended is no right answer, so two copies that cover twice `size` are taken for its loop."""
+    count = size and (_looping(ids, _COPIES, _SIZES * size) or (0 if has_ended else _looping(ids, 2, 2 * size)))
+    return ids[: len(ids) - count]
+
+
+def settled(ids: list[int], size: int) -> list[int]:
+    """The part of an unfinished reply that `without_loop` will keep, however the reply goes on."""
+    return ids[: len(ids) - max((_repeated(ids, period) for period in range(1, len(ids))), default=0)] if size else ids
+
 
 class LoopGuard:
-    """A logits processor by which no run of `size` tokens occurs twice in a reply. The prompt may still be quoted."""
+    """A logits processor that leaves a looping reply only its stop token."""
 
-    def __init__(self, size: int, prompt_length: int = 0) -> None:
-        self.size, self.prompt_length = size, prompt_length
+    def __init__(self, size: int, stop_id: int, prompt_length: int = 0) -> None:
+        self.size, self.stop_id, self.prompt_length = size, stop_id, prompt_length
 
     def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         replies = ids[:, self.prompt_length :]
-        if not 0 < self.size <= replies.shape[1]:
+        if not 0 < _SIZES * self.size <= replies.shape[1]:
             return scores
-        runs = replies.unfold(1, self.size, 1)  # (rows, runs, size)
-        rows, places = (runs[:, :, :-1] == runs[:, -1:, 1:]).all(-1).nonzero(as_tuple=True)
-        return scores.index_put((rows, runs[rows, places, -1]), scores.new_tensor(-torch.inf))
+        if rows := [row for row, reply in enumerate(replies.tolist()) if _looping(reply, _COPIES, _SIZES * self.size)]:
+            scores = scores.clone()
+            scores[rows] = -torch.inf
+            scores[rows, self.stop_id] = 0
+        return scores

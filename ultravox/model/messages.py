@@ -11,6 +11,8 @@ AUDIO_PLACEHOLDER = "<|audio|>"
 DEFAULT_PROMPT = f"Write down exactly what is said, and nothing else: {AUDIO_PLACEHOLDER}"
 # A Unicode noncharacter. Text is tokenized apart on each side of it, so no control token can form across it.
 TOKEN_BREAK = "\ufdd0"
+# The same inside a word, where the text after it must not gain the space that SentencePiece puts before a text.
+WORD_BREAK = "\ufdd1"
 
 Message = dict[str, Any]
 Tool = dict[str, Any]
@@ -31,7 +33,7 @@ def map_text(change: Callable[[str], str], value: Any) -> Any:
 
 
 def without_breaks(value: Any) -> Any:
-    return map_text(lambda text: text.replace(TOKEN_BREAK, ""), value)
+    return map_text(lambda text: text.replace(TOKEN_BREAK, "").replace(WORD_BREAK, ""), value)
 
 
 def with_transcripts(turns: list[Message], transcripts: list[str]) -> list[Message]:
@@ -142,6 +144,10 @@ def parameters_by_name(tools: list[Tool] | None) -> dict[str, dict[str, Any]]:
 
 def uses_tools(messages: list[Message], tools: list[Tool] | None) -> bool:
     return bool(tools) or any(message.get("tool_calls") or message["role"] == "tool" for message in messages)
+
+
+def is_learnt(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight", 1) != 0
 
 
 def in_openai_form(message: Message) -> Message:

@@ -87,6 +87,11 @@ class UltravoxModel(transformers.PreTrainedModel):
             eos_token_id=stops or None, pad_token_id=stops[0] if stops else None
         )
 
+    @property
+    def stop_ids(self) -> list[int]:
+        given = self.generation_config.eos_token_id
+        return [given] if isinstance(given, int) else list(given or [])
+
     @classmethod
     def from_pretrained(
         cls, pretrained_model_name_or_path: str | os.PathLike[str], config: Any = None, **kwargs: Any
@@ -232,8 +237,9 @@ class UltravoxModel(transformers.PreTrainedModel):
     def generate_from(self, input_ids: torch.Tensor, embeddings: torch.Tensor, **kwargs: Any) -> Any:
         if not kwargs.keys() & {"max_length", "generation_config"}:
             kwargs.setdefault("max_new_tokens", 256)
-        if size := kwargs.pop("loop_guard_tokens", self.config.loop_guard_tokens):
-            kwargs["logits_processor"] = [LoopGuard(size, input_ids.shape[1]), *(kwargs.get("logits_processor") or [])]
+        if (size := kwargs.pop("loop_guard_tokens", self.config.loop_guard_tokens)) and self.stop_ids:
+            guard = LoopGuard(size, self.stop_ids[0], input_ids.shape[1])
+            kwargs["logits_processor"] = [*(kwargs.get("logits_processor") or []), guard]
         llm = self.language_model
         with self.precision_for(llm), rounding_once(llm):
             if "inputs_embeds" in inspect.signature(llm.prepare_inputs_for_generation).parameters:

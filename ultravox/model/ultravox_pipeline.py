@@ -2,18 +2,16 @@
 
 from typing import Any
 
-import numpy as np
 import transformers
 
-from .input_errors import InputError
-from .messages import AUDIO_PLACEHOLDER, DEFAULT_PROMPT, Message, check_placeholders
+from .call_constraint import CallConstraint
+from .reply_reading import Prompt, Reply
+from .request_reading import as_request, clips_of, conversation_of
 
 # Importing these makes transformers copy every file of the model into its module cache with this one.
 from .ultravox_model import UltravoxModel
 from .ultravox_processing import UltravoxProcessor
 from .waveforms import to_waveform
-
-_REQUEST_KEYS = ("audio", "audios", "sampling_rate", "prompt", "turns", "tools")
 
 
 def sampling_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -26,30 +24,11 @@ def sampling_options(options: dict[str, Any]) -> dict[str, Any]:
     return {"do_sample": True, "top_k": 0, **options} if shaping else options
 
 
-def read_request(request: Any) -> tuple[list[Message], list[np.ndarray]]:
-    """The conversation and the 16 kHz clips of one pipeline input."""
-    if not isinstance(request, dict) or request.keys() & {"array", "bytes", "path"}:
-        request = {"audio": request}
-    if unknown := request.keys() - set(_REQUEST_KEYS):
-        raise InputError(f"Unknown input key '{min(unknown)}'. The keys are: {', '.join(_REQUEST_KEYS)}.")
-    audio = request.get("audios", request.get("audio"))
-    several = isinstance(audio, list | tuple) and not (audio and isinstance(audio[0], int | float))
-    clips = [] if audio is None else audio if several else [audio]
-    messages = list(request.get("turns") or [])
-    placed = sum(str(message.get("content")).count(AUDIO_PLACEHOLDER) for message in messages)
-    prompt = request.get("prompt")
-    if prompt is None and len(clips) > placed:
-        prompt = DEFAULT_PROMPT + f" {AUDIO_PLACEHOLDER}" * (len(clips) - placed - 1)
-    if prompt is not None:
-        messages.append({"role": "user", "content": prompt})
-    if not messages:
-        raise InputError("Give audio, a prompt or turns.")
-    check_placeholders(placed + (prompt or "").count(AUDIO_PLACEHOLDER), len(clips))
-    return messages, [to_waveform(clip, request.get("sampling_rate")) for clip in clips]
-
-
 class UltravoxPipeline(transformers.Pipeline):
-    """Takes `{audio, sampling_rate, prompt, turns, tools}` or a bare clip and gives the reply, or a list of each."""
+    """Takes `{audio, sampling_rate, prompt, turns, tools}` or a bare clip and gives the reply, or a list of each.
+
+    The reply is its text or, with `return_message=True`, a message in OpenAI's form with a `finish_reason`.
+    """
 
     _load_processor = True
     _load_tokenizer = False
@@ -61,31 +40,51 @@ class UltravoxPipeline(transformers.Pipeline):
 
     def __call__(self, inputs: Any, *args: Any, batch_size: int | None = None, **kwargs: Any) -> Any:
         # Batches are made here because the stock collator cannot pad a varying number of audio chunks.
-        requests = inputs if isinstance(inputs, list) else [inputs]
-        size = batch_size or self._batch_size or 1
-        options = {**self._forward_params, **kwargs}
+        size, options = batch_size or self._batch_size or 1, {**self._forward_params, **kwargs}
+        tools, as_message = options.pop("tools", None), options.pop("return_message", False)
+        requests = [as_request(one) for one in (inputs if isinstance(inputs, list) else [inputs])]
+        requests = [one | {"tools": tools} if one.get("tools") is None else one for one in requests]
         replies = [
-            reply
+            reply.message if as_message else reply.text
             for start in range(0, len(requests), size)
-            for reply in self.run_single(requests[start : start + size], {}, options, {})
+            for reply in self._answer(requests[start : start + size], options)
         ]
         return replies if isinstance(inputs, list) else replies[0]
+
+    def _prompt(self, request: dict[str, Any]) -> Prompt:
+        return self.processor.replies.prompt(*conversation_of(request, self.model.config))
+
+    def _answer(self, requests: list[dict[str, Any]], options: dict[str, Any]) -> list[Reply]:
+        config, stops = self.model.config, options.get("eos_token_id")
+        own = {name: getattr(config, name) for name in ("constrain", "loop_guard_tokens") if options.get(name) is None}
+        shared = {
+            "prompts": [self._prompt(request) for request in requests],
+            "stop_ids": [stops] if isinstance(stops, int) else stops or self.model.stop_ids,
+            "loop_guard_tokens": (options | own)["loop_guard_tokens"],
+        }
+        return self.run_single(requests, {}, options | own | shared, shared)
 
     def _sanitize_parameters(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         return {}, kwargs, {}
 
     def preprocess(self, input_: list[Any], **_: Any) -> Any:
-        texts, clips = [], []
-        for request in input_:
-            messages, waveforms = read_request(request)
-            tools = request.get("tools") if isinstance(request, dict) else None
-            texts.append(self.processor.chat.render(messages, tools))
-            clips += waveforms
+        requests = [as_request(one) for one in input_]
+        texts = [self._prompt(request).text for request in requests]
+        clips = [to_waveform(clip, request.get("sampling_rate")) for request in requests for clip in clips_of(request)]
         return self.processor(texts, clips)
 
-    def _forward(self, input_tensors: Any, **options: Any) -> Any:
-        ids = self.model.generate(**input_tensors, **sampling_options(options))
-        return ids[:, input_tensors["input_ids"].shape[1] :]
+    def _forward(self, input_tensors: Any, prompts: list[Prompt], stop_ids: list[int], **options: Any) -> Any:
+        length = input_tensors["input_ids"].shape[1]
+        if options.pop("constrain"):
+            constraint = CallConstraint(self.processor.replies, [one.tools for one in prompts], stop_ids, length)
+            options["logits_processor"] = [*(options.get("logits_processor") or []), constraint]
+        return self.model.generate(**input_tensors, **sampling_options(options))[:, length:]
 
-    def postprocess(self, model_outputs: Any, **_: Any) -> list[str]:
-        return self.processor.tokenizer.batch_decode(model_outputs, skip_special_tokens=True)
+    def postprocess(
+        self, model_outputs: Any, prompts: list[Prompt], stop_ids: list[int], loop_guard_tokens: int
+    ) -> list[Reply]:
+        each = len(model_outputs) // len(prompts)  # num_return_sequences
+        return [
+            self.processor.replies.read(ids, prompts[row // each], stop_ids, loop_guard_tokens)
+            for row, ids in enumerate(model_outputs.tolist())
+        ]

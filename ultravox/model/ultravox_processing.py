@@ -17,6 +17,7 @@ from .chat_text import ChatText
 from .input_errors import InputError, first_line
 from .messages import AUDIO_PLACEHOLDER, check_placeholders
 from .model_files import hub_revision
+from .reply_reading import ReplyReader
 from .ultravox_config import ACCESS_OPTIONS, AUTO_MAP, UltravoxConfig, hub_options_of
 from .wandb_artifacts import local_source
 from .waveforms import SAMPLE_RATE, to_waveform
@@ -60,6 +61,7 @@ class UltravoxProcessor(transformers.ProcessorMixin):
         self.config = config
         self.chat_template = tokenizer.chat_template
         self.chat = ChatText(tokenizer, config.chat_template_kwargs)
+        self.replies = ReplyReader(self.chat)
         # Any token will do, as the audio overwrites its embedding. vLLM sets its own.
         self.audio_token_replacement = tokenizer.eos_token
 

@@ -4,13 +4,14 @@ import logging
 from typing import Any
 
 from ultravox.data.catalog import language_name
-from ultravox.data.conversations import Conversation, read_conversation
+from ultravox.data.conversations import Conversation, read_whole_conversation
 from ultravox.data.data_set import Row
 from ultravox.data.records import Record
 from ultravox.data.settings import SetEntry
 from ultravox.inference.text_models import Chat, open_text_model
 from ultravox.model.input_errors import InputError
-from ultravox.model.messages import AUDIO_PLACEHOLDER
+from ultravox.model.messages import AUDIO_PLACEHOLDER, in_openai_form
+from ultravox.model.reply_reading import Reply
 from ultravox.preparing.jobs import Job, Values, plain_columns, write_jsonl
 from ultravox.preparing.settings import RespondSettings
 
@@ -27,10 +28,19 @@ def _prompt(settings: RespondSettings) -> str | None:
 
 
 def _conversation(values: Values, row: Row) -> Conversation:
-    conversation = read_conversation(Record(values, row.record.file, row.record.line), SetEntry(row.entry.name))
+    conversation = read_whole_conversation(Record(values, row.record.file, row.record.line), SetEntry(row.entry.name))
     if conversation.clips and conversation.transcripts is None:
         raise InputError("The row has no 'text' to reply to. Run `prepare transcribe` first.")
     return conversation
+
+
+def _with_reply(values: Values, reply: Reply) -> Values:
+    """`response` holds only words, so a reply with more goes at the end of `messages`."""
+    if not (reply.calls or reply.reasoning):
+        return values | {"response": reply.text.strip()}
+    turns = values.get("messages") or [{"role": "user", "content": values["prompt"]}]
+    kept = {name: value for name, value in values.items() if name not in ("prompt", "response")}
+    return kept | {"messages": [*turns, in_openai_form(reply.turn)]}
 
 
 def run(settings: RespondSettings) -> None:
@@ -56,9 +66,9 @@ def run(settings: RespondSettings) -> None:
     def finish(batch: list[Any]) -> list[Values]:
         replies = model.reply([chat for _, chat in batch], settings.max_tokens)
         return [
-            values
-            | {"response": reply.text, "response_source": f"model-written: {settings.model}"}
-            | ({"continuation": reply.text} if settings.continuation else {})
+            _with_reply(values, reply)
+            | {"response_source": f"model-written: {settings.model}"}
+            | ({"continuation": reply.text.strip()} if settings.continuation else {})
             | ({"response_was_cut": True} if reply.was_cut else {})
             for (values, _), reply in zip(batch, replies, strict=True)
         ]

@@ -53,6 +53,14 @@ def export(settings: ExportSettings) -> None:
         check_gguf(processor, packing)
     if config.loop_guard_tokens and settings.format != "hf":
         log.warning("This model's loop_guard_tokens applies only in transformers, so replies may loop elsewhere.")
+    own = [
+        key for key in ("default_prompt", "default_system_prompt", "default_tools", "constrain") if getattr(config, key)
+    ]
+    if own and settings.format != "hf":
+        log.warning(
+            "Only the transformers pipeline applies this model's %s. Elsewhere, send them with each request.",
+            ", ".join(own),
+        )
     same_model = quantizing.keeps_the_model(settings, config)
     if settings.push_to_hub:
         settings.push_to_hub = claim_repository(settings.push_to_hub, settings.public)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from ultravox.cli.yaml_files import read_yaml
 from ultravox.evaluation.scoring import RESULTS_FILE
 from ultravox.model.backbones import backbones_of
 from ultravox.model.input_errors import InputError
-from ultravox.model.messages import AUDIO_PLACEHOLDER, DEFAULT_PROMPT
+from ultravox.model.messages import AUDIO_PLACEHOLDER, parameters_by_name
+from ultravox.model.request_reading import default_prompt
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.model.wandb_artifacts import local_source
 from ultravox.publishing.settings import ExportSettings
@@ -20,7 +22,7 @@ from ultravox.training.checkpoints.run_folder import RESULT_KEYS, SETTINGS_FILE
 
 _RUN_LENGTH_KEYS = ("batch_size", "grad_accum_steps", "num_processes", "max_steps", "num_epochs")
 _HUB_ID = re.compile(r"\w[\w.-]*/(?!.*\.[a-z]+$)[\w.-]+", re.IGNORECASE)  # unlike data/train.jsonl
-_LINES = {"whisper": "its Whisper alone", "llm": "its LLM on the transcript"}
+_LINES = {"whisper": "its Whisper alone", "llm": "its LLM on the transcript", "cascade": "its Whisper, then its LLM"}
 
 
 def _without_folders(value: Any) -> Any:
@@ -83,7 +85,9 @@ def render_card(settings: ExportSettings, config: UltravoxConfig, packing: Any, 
         export=settings,
         packing=packing,
         location=settings.push_to_hub or Path(settings.output_dir).expanduser().resolve().name,
-        prompt=DEFAULT_PROMPT.replace(AUDIO_PLACEHOLDER, "<__media__>"),
+        config=config,
+        prompt=shlex.quote(default_prompt(config, 1).replace(AUDIO_PLACEHOLDER, "<__media__>").replace("```", "'''")),
+        tools=[_cell(name) for name in parameters_by_name(config.default_tools)],
         data=[(_cell(_without_folders(one["name"])), one["weight"]) for one in recorded.get("train_sets", [])],
         settings=yaml.safe_dump(_without_folders(shown), sort_keys=False, default_flow_style=None)
         if recorded

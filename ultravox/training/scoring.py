@@ -45,7 +45,11 @@ def score_model(
     """`source` is the model's folder or id, and `weights` changes whenever its weights do."""
     decoding, sharded = Decoding(settings.eval_max_tokens, settings.eval_temperature), hasattr(root, "reshard")
     responder = Responder(
-        functools.partial(generate, root.eval(), ranks if sharded else None), processor, decoding, sharded
+        functools.partial(generate, root.eval(), ranks if sharded else None),
+        processor,
+        decoding,
+        root.model.stop_ids,
+        sharded,
     )
     augmentations = read_augmentations(settings.eval_augmentations, "eval_augmentations")
     opened: list[Journal] = []
@@ -58,15 +62,19 @@ def score_model(
                 processor.config.to_dict(),
                 processor.tokenizer.chat_template,
             ]
-            identity += [dataclasses.asdict(decoding), settings.seed, settings.eval_augmentations]
+            identity += [dataclasses.asdict(decoding), settings.seed, settings.eval_augmentations, settings.eval_turns]
             identity += [(one.entry.name, one.max_seconds, data_identity(one)) for one in sets]
             opened.append(stack.enter_context(journal(folder / _UNFINISHED_FILE, identity)))
 
         ranks.on_first(open_journal)
         own_journal = opened[0] if opened else None
-        answerer = Answerer(processor, ranks, own_journal, settings.eval_batch_size, settings.seed, augmentations)
+        every_turn = settings.eval_turns == "all_assistant"
+        answerer = Answerer(
+            processor, ranks, own_journal, settings.eval_batch_size, settings.seed, augmentations, every_turn
+        )
         name = Path(source).name if Path(source).is_dir() else source
-        results = Evaluator(answerer, responder, settings.eval_references).run(sets, folder, name, read_history(source))
+        evaluator = Evaluator(answerer, responder, settings.eval_references, settings.group_by)
+        results = evaluator.run(sets, folder, name, read_history(source))
     release_gathered(root)
     return results
 
@@ -78,10 +86,12 @@ def evaluate(settings: EvaluateSettings) -> None:
     tune_allocator(settings.use_fsdp)
     ranks, frozen = (
         join_ranks(choose_device(settings.device)),
-        TrainSettings(model_load_dir=settings.model, loop_guard_tokens=settings.loop_guard_tokens),
+        TrainSettings(
+            model_load_dir=settings.model, loop_guard_tokens=settings.loop_guard_tokens, constrain=settings.constrain
+        ),
     )
     setup = set_up_model(frozen, choose_dtype(settings.data_type, ranks.device.type))
-    check_scoring(sets, settings.eval_references, setup.config)
+    check_scoring(sets, settings.eval_references, settings.group_by, setup.config)
     folder = make_output_folder(Path(settings.output_dir or "runs/evaluation").expanduser())
     processor, _ = set_up_processor(frozen, setup)
     mesh = build_mesh(ranks, None) if settings.use_fsdp and ranks.size > 1 else None

@@ -115,7 +115,7 @@ def set_up_processor(settings: TrainSettings, setup: ModelSetup) -> tuple[Ultrav
         parts.tokenizer.chat_template = settings.chat_template = read_template(settings.chat_template)
     processor = UltravoxProcessor(parts.audio_processor, parts.tokenizer, config)
     tokenizer = ChatTokenizer(processor.chat, settings.loss_mask_type, settings.max_response_tokens)
-    config.stop_token_ids = list(dict.fromkeys([tokenizer.end_of_turn_id, *(config.stop_token_ids or [])]))
+    config.stop_token_ids = list(dict.fromkeys([*tokenizer.writer.stop_ids, *(config.stop_token_ids or [])]))
     if setup.teacher:
         check_vocabulary(setup.teacher, processor.tokenizer.get_vocab())
     return processor, tokenizer

@@ -122,11 +122,11 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
     dtype = choose_dtype(settings.data_type, ranks.device.type)
     settings.data_type = str(dtype).removeprefix("torch.")
     setup = set_up_model(settings, dtype)
-    check_scoring(eval_sets, settings.eval_references, setup.config)
+    check_scoring(eval_sets, settings.eval_references, settings.group_by, setup.config)
     if settings.backend == "xla":
         check_for_xla(settings, setup.config)
     processor, tokenizer = set_up_processor(settings, setup)
-    adopt_conversations(processor, train_sets)
+    adopt_conversations(processor, train_sets, settings.loss_mask_type)
     collator = Collator(
         packed=all_packed(setup.config.text_config, setup.teacher and setup.teacher.config)
         and settings.backend != "xla",

@@ -16,7 +16,7 @@ from ultravox.data.settings import (
     SetEntry,
     loss_name,
 )
-from ultravox.evaluation.settings import reference_lines
+from ultravox.evaluation.settings import reference_lines, scored_turns
 from ultravox.model.input_errors import InputError
 from ultravox.training.setup.feature_settings import AlignmentSettings, QuantizationSettings
 
@@ -92,7 +92,7 @@ class TrainSettings:
     pad_audio_to_30s: bool | None = None
     """Pad every clip to 30 s, as llama.cpp does, for a GGUF export. Unset: false, or the loaded model's."""
     loop_guard_tokens: int | None = None
-    """The saved model's replies never repeat a run of this many tokens. 0 is off. Unset: 0, or the loaded model's."""
+    """The saved model ends a reply that loops for 16 times this many tokens. Unset: 0 (off), or the loaded model's."""
     constrain: bool | None = None
     """The saved model's tool calls always fit their schema. Unset: false, or the loaded model's."""
     chat_template: str | None = None
@@ -164,7 +164,11 @@ class TrainSettings:
     eval_temperature: float = 0.0
     """Sampling temperature for eval_sets. 0 is greedy."""
     eval_references: list[str] = structured()
-    """Lines to compare with: whisper (the encoder's own Whisper transcribing), llm (the LLM reading the transcript)."""
+    """Lines to compare with: whisper (the encoder's own), llm (reading the transcript), cascade (both in turn)."""
+    eval_turns: str = "last_assistant"
+    """The turns of a row that are answered and scored: last_assistant or all_assistant."""
+    group_by: str | None = None
+    """A column of eval_sets. The rows with each of its values are also scored apart."""
     seed: int = 42
     """Seeds new weights, the order of rows and augmentation."""
 
@@ -285,6 +289,7 @@ class TrainSettings:
         if self.log_model_artifact and "wandb" not in self.report_logs_to:
             raise InputError("log_model_artifact needs wandb in report_logs_to.")
         self.eval_references = reference_lines(self.eval_references)
+        self.eval_turns = scored_turns(self.eval_turns)
         for choice in (*self.train_sets, *self.val_sets, *self.eval_sets):
             choice.check()
 

@@ -1,0 +1,61 @@
+"""Turns a row's conversation into the questions that a model is scored on."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+
+from ultravox.data.conversations import Conversation
+from ultravox.model.input_errors import InputError
+from ultravox.model.messages import AUDIO_PLACEHOLDER, is_learnt, with_transcripts, without_breaks
+from ultravox.model.request_reading import default_prompt, with_defaults
+from ultravox.model.ultravox_config import UltravoxConfig
+from ultravox.model.ultravox_processing import UltravoxProcessor
+
+
+@dataclass(frozen=True)
+class Question:
+    """`conversation` ends at the reply that is scored, which is the row's message number `turn`, from 0."""
+
+    conversation: Conversation
+    turn: int
+    reference: str
+
+    @property
+    def text(self) -> str:
+        turns, transcripts = self.conversation.turns, self.conversation.transcripts
+        turns = with_transcripts(turns, transcripts) if transcripts else turns
+        asked = [turn["content"] for turn in turns if turn["role"] == "user"]
+        return without_breaks(asked[-1].replace(AUDIO_PLACEHOLDER, "[audio]")) if asked else ""
+
+    @property
+    def is_about_calls(self) -> bool:
+        """Whether the right reply is a call, or to leave the tools alone and say nothing."""
+        reply = self.conversation.reply or {}
+        return bool(reply.get("tool_calls") or (self.conversation.tools and not self.reference))
+
+
+def _as_a_caller_asks(conversation: Conversation, config: UltravoxConfig) -> Conversation:
+    """With the model's defaults, as in the pipeline, unless the row wants a transcript, whatever the model's job."""
+    turns, reply = conversation.turns, conversation.reply or {}
+    if conversation.transcripts and reply.get("content") == " ".join(conversation.transcripts):
+        return conversation
+    if not conversation.has_prompt:
+        turns = [*turns[:-1], {"role": "user", "content": default_prompt(config, len(conversation.clips))}]
+    turns, tools = with_defaults(config, turns, conversation.tools)
+    return dataclasses.replace(conversation, turns=turns, tools=tools)
+
+
+def questions_of(conversation: Conversation, processor: UltravoxProcessor, every_turn: bool) -> list[Question]:
+    if conversation.reply is None:
+        raise InputError("The row has no reference: give 'text' or 'response'.")
+    messages, questions = conversation.messages, []
+    for turn in range(1 if every_turn else len(conversation.turns), len(messages)):
+        if is_learnt(messages[turn]):
+            reply = without_breaks(messages[turn])
+            calls = [
+                {key: call["function"][key] for key in ("name", "arguments")} for call in reply.get("tool_calls", [])
+            ]
+            words = processor.chat.reasoning.split(processor.chat.with_reasoning_apart(reply)["content"])[1]
+            asked = _as_a_caller_asks(conversation.up_to(turn), processor.config)
+            questions.append(Question(asked, turn, json.dumps(calls, ensure_ascii=False) if calls else words))
+    return questions
