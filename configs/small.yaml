@@ -10,7 +10,7 @@ max_dropped_frames: 7
 # The warm start takes a third as many steps as the run, and each costs far less than a normal one.
 alignment_config: {steps: 0.33, weight: 0.3}
 
-# A small LLM may lose its place and loop. Set this to 0 if a reply may rightly hold the same 8 tokens twice.
+# A small LLM may lose its place and loop. This ends a reply that has looped for 128 tokens, and drops its repeats.
 loop_guard_tokens: 8
 
 batch_size: 8

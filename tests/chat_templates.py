@@ -83,6 +83,10 @@ def tokenizer_for(template, kind="special"):
         core = tokenizers.SentencePieceBPETokenizer()
         letters = [*map(chr, range(32, 127)), "\n"]
         core.train_from_iterator(_CORPUS, 140, initial_alphabet=letters, show_progress=False)
+        steps = tokenizers.decoders  # Llama 2's, by which llguidance knows the kind
+        core.decoder = steps.Sequence(
+            [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
+        )
     else:
         core = tokenizers.ByteLevelBPETokenizer()
         core.train_from_iterator(_CORPUS, 300, show_progress=False)

@@ -1,11 +1,13 @@
 """A model that is trained to call tools, in evaluate, infer, the pipeline and an export."""
 
+import functools
 import io
 import json
 import os
 import subprocess
 import sys
 
+import datasets
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -17,7 +19,7 @@ from tests.chat_templates import NO_TOOLS_TEMPLATE, RESULT, TOOLS, calls, calls_
 from tests.evaluation.test_evaluate import predicted
 from tests.publishing.test_export import exported
 from tests.recordings import noise, speech, write_rows
-from ultravox import infer
+from ultravox import UltravoxConfig, infer
 from ultravox.data.conversations import read_conversation
 from ultravox.data.opening import open_sets
 from ultravox.data.settings import DatasetArgs, EvalConfig, SetChoice
@@ -80,9 +82,10 @@ def results_in(folder):
 
 
 def test_the_model_is_saved_with_our_template_and_its_way_of_asking(model):
-    config, template = json.loads((model / "config.json").read_text()), (model / "chat_template.jinja").read_text()
-    assert [config[f"default_{key}"] for key in ("prompt", "system_prompt", "tools")] == [ASK["content"], "yes", TOOLS]
-    assert config["constrain"] and "ultravox tool template" in template and template.endswith(NO_TOOLS_TEMPLATE)
+    config, template = UltravoxConfig.read(str(model)), (model / "chat_template.jinja").read_text()
+    assert (config.default_prompt, config.default_system_prompt, config.constrain) == (ASK["content"], "yes", True)
+    assert json.dumps(config.default_tools) == json.dumps(TOOLS)  # in the same order, which the prompt shows
+    assert "ultravox tool template" in template and template.endswith(NO_TOOLS_TEMPLATE)
 
 
 def test_a_way_of_asking_that_most_rows_do_not_share_is_no_default(call_rows, tmp_path, log):
@@ -241,18 +244,12 @@ def test_nested_parquet_gives_the_prompts_that_jsonl_gives(tmp_path):
         rows.append({"messages": [{"role": "user", "content": "go"}, says("", tool_calls=[call])], "tools": [tool]})
     (tmp_path / "shards").mkdir()
     pyarrow.parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "shards/rows.parquet")
-    texts = [
-        [
-            tiny_models.tokenizer().apply_chat_template(one.messages, one.tools, tokenize=False)
-            for one in conversations_in(path)
-        ]
-        for path in (
-            write_rows(tmp_path / "rows.jsonl", rows),
-            tmp_path / "shards/rows.parquet",
-            tmp_path / "shards/*.parquet",
-        )
-    ]
-    assert texts[0] == texts[1] == texts[2] and "null" not in "".join(texts[1])
+    jsonl = write_rows(tmp_path / "rows.jsonl", rows)
+    datasets.Dataset.from_json(jsonl).to_parquet(tmp_path / "json.parquet")  # which holds unlike structs as JSON
+    paths = [jsonl, *(tmp_path / name for name in ("shards/rows.parquet", "shards/*.parquet", "json.parquet"))]
+    render = functools.partial(tiny_models.tokenizer().apply_chat_template, tokenize=False)
+    texts = [[render(one.messages, one.tools) for one in conversations_in(path)] for path in paths]
+    assert texts == [texts[0]] * 4 and "null" not in "".join(texts[0])
 
 
 def test_an_empty_response_is_a_reply_except_in_a_sheet(tmp_path):

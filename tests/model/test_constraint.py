@@ -76,10 +76,11 @@ def test_words_may_come_before_a_call(shared, name):
 
 
 @pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize("kind", ["special", "text"])
+@pytest.mark.parametrize("kind", ["special", "text", "sentencepiece"])
 def test_a_call_that_breaks_its_schema_is_not_admitted(shared, name, kind):
     llm = family(shared, name, kind)
-    assert admits_reply(llm, TOOLS, calls(("walk", {"steps": 20, "to": "up"})))
+    valid = calls(("walk", {"steps": 20, "to": "up"}))
+    assert admits_reply(llm, TOOLS, valid) and calls_in(llm.read_back([ASK, valid], TOOLS).message) == calls_in(valid)
     broken = [{}, {"steps": 2}, {"to": "left"}, {"to": "up l"}, {"to": "up", "steps": 21}, {"to": "up", "fast": True}]
     for call in [("run", {}), ("halt", {"to": "up"}), *(("walk", arguments) for arguments in broken)]:
         assert not admits_reply(llm, TOOLS, calls(call)), call

@@ -22,7 +22,7 @@ from tests.chat_templates import (
 from ultravox.data.tokenization import END_OF_TURN
 from ultravox.model.chat_text import ChatText, read_template
 from ultravox.model.input_errors import InputError
-from ultravox.model.messages import read_messages
+from ultravox.model.messages import read_messages, read_tools
 
 WALK = ("walk", {"steps": 12, "to": "up left"})
 DIALOGUE = [ASK, calls(WALK), RESULT, says("there now"), {"role": "user", "content": "yes"}, says("yes")]
@@ -252,6 +252,16 @@ def test_a_tokenizers_response_template_reads_a_spelling_that_its_chat_template_
     ids = llm.chat.encode('ok<use>{"name": "walk", "arguments": {"to": "up"}}</use><|im_end|>')
     message = llm.reader.read(ids, llm.prompt([ASK, says("")], TOOLS), llm.stops).message
     assert (message["content"], calls_in(message)) == ("ok", [("walk", {"to": "up"})])
+
+
+def test_a_tool_may_be_a_python_function_and_a_malformed_one_is_refused():
+    def halt():
+        """Stops."""
+
+    assert read_tools([halt])[0]["function"]["description"] == "Stops."
+    for tools in ([{"type": "function"}], [{"name": "halt", "parameters": ["to"]}], {"name": "halt"}):
+        with pytest.raises(InputError, match="must be"):
+            read_tools(tools)
 
 
 def test_a_chat_template_may_be_a_file_and_is_never_a_files_name(tmp_path):

@@ -1,10 +1,12 @@
 """Local Parquet files and saved `datasets` folders. Rows are memory-mapped, so embedded audio stays on disk."""
 
+import contextlib
 import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
-from ultravox.data.records import Record, without_padding
+from ultravox.data.records import Record, column_name
 from ultravox.model.input_errors import InputError, first_line
 
 _SAMPLED_BYTES = 1 << 16
@@ -22,6 +24,24 @@ def file_fingerprint(files: list[Path]) -> str:
     return digest.hexdigest()
 
 
+def _as_written(value: Any, kind: Any) -> Any:
+    """Arrow gives a struct the fields of all the other rows, as null, or else holds it as JSON text."""
+    if isinstance(value, dict):
+        return {key: _as_written(item, kind.field(key).type) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_written(item, kind.value_type) for item in value]
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        with contextlib.suppress(ValueError):  # left as text, which the row's reader then names
+            return json.loads(value)
+    return value
+
+
+def rows_of(table: Any) -> list[dict[str, Any]]:
+    """The rows of an Arrow table or batch, with each conversation as JSONL would give it."""
+    nested = [field for field in table.schema if column_name(field.name) in ("messages", "tools")]
+    return [row | {one.name: _as_written(row[one.name], one.type) for one in nested} for row in table.to_pylist()]
+
+
 class ArrowRows:
     is_stream = False
 
@@ -35,7 +55,7 @@ class ArrowRows:
         return len(self._rows)
 
     def record(self, index: int) -> Record:
-        return Record(without_padding(self._rows[index].to_pylist()[0]), str(self.path), index + 1, self.path.parent)
+        return Record(rows_of(self._rows[index])[0], str(self.path), index + 1, self.path.parent)
 
     def metadata(self, index: int) -> dict[str, Any]:
         return {} if self._light_rows is None else self._light_rows[index].to_pylist()[0]

@@ -41,18 +41,6 @@ def column_name(name: Any) -> str:
     return str(name).strip().lower()
 
 
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-def without_padding(values: dict[str, Any]) -> dict[str, Any]:
-    """An Arrow row as it was written. A nested column gives each row the fields of all the others, as null."""
-    nested = ("messages", "tools")
-    return {name: _without_nulls(value) if column_name(name) in nested else value for name, value in values.items()}
-
-
 def estimated_seconds(values: dict[str, Any]) -> float:
     """A row's length from its metadata alone. It only balances work, so a guess will do."""
     values = {column_name(name): value for name, value in values.items()}

@@ -17,10 +17,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ultravox.data.arrow_sources import file_fingerprint
+from ultravox.data.arrow_sources import file_fingerprint, rows_of
 from ultravox.data.augmentation import AUDIO_SUFFIXES
 from ultravox.data.mix import StreamOrder
-from ultravox.data.records import Record, without_padding
+from ultravox.data.records import Record
 from ultravox.model.input_errors import InputError, first_line
 
 log = logging.getLogger(__name__)
@@ -82,9 +82,7 @@ def _parquet_rows(file: str, start: int) -> Iterator[dict[str, Any]]:
             rows = table.metadata.row_group(group).num_rows
             if start < rows:
                 batches = table.iter_batches(64, row_groups=[group], use_threads=False)
-                yield from itertools.islice(
-                    (without_padding(row) for one in batches for row in one.to_pylist()), start, None
-                )
+                yield from itertools.islice((row for batch in batches for row in rows_of(batch)), start, None)
             start = max(start - rows, 0)
 
 

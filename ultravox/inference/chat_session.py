@@ -103,10 +103,8 @@ class ChatSession:
         return cache
 
     def _generation_options(self, given: dict[str, Any], prompt_length: int) -> dict[str, Any]:
-        config = self.model.config
-        options = {"constrain": config.constrain, "loop_guard_tokens": config.loop_guard_tokens} | sampling_options(
-            given
-        )
+        own = {name: getattr(self.model.config, name) for name in ("constrain", "loop_guard_tokens")}
+        options = own | sampling_options(given)
         if options.pop("constrain"):
             constraint = CallConstraint(self.processor.replies, [self.tools], self.model.stop_ids, prompt_length)
             options["logits_processor"] = [constraint]

@@ -47,6 +47,9 @@ class _Grammar:
         self._token = re.compile(
             "(" + "|".join(map(re.escape, [*sorted(special, key=len, reverse=True), CALL_ID])) + ")"
         )
+        # SentencePiece may put a space after each special token, which decoding takes out again.
+        ids = writer.chat.encode(next(iter(special), "") + "a")
+        self._gap = ' " "?' if "\u2581" in "".join(writer.chat.tokenizer.convert_ids_to_tokens(ids[1:])) else ""
         self.lines: list[str] = []
         self._root: dict[str, Any] = {}
         self._shared_rules: dict[Any, str] = {}
@@ -57,7 +60,7 @@ class _Grammar:
         return name
 
     def literal(self, text: str) -> str:
-        by_id = {name: f"<[{token}]>" for name, token in self.special.items() if name in text}
+        by_id = {name: f"<[{token}]>{self._gap}" for name, token in self.special.items() if name in text}
         by_id[CALL_ID] = "/[A-Za-z0-9_-]{1,40}/"
         return " ".join(by_id.get(part) or _quoted(without_breaks(part)) for part in self._token.split(text) if part)
 
@@ -99,7 +102,7 @@ class _Grammar:
         """The properties in any order, each at most once, and none of the required ones left out."""
         first_key, value_start, next_key, end, empty_end = map(self.literal, pieces)
         required = schema.get("required") or []
-        properties = {key: {} for key in required} | (schema.get("properties") or {})
+        properties: dict[str, Any] = {key: {} for key in required} | (schema.get("properties") or {})
         if len(properties) > _MOST_PROPERTIES:
             raise InputError(f"it has more than {_MOST_PROPERTIES} properties")
         names = [
@@ -197,7 +200,7 @@ class _Grammar:
         if trigger in self.special:
             lead = f"TEXT? {self.literal(trigger)}"
         else:
-            before = f'(ANY ("\\n" | {_quoted(block.closing)}))?' if syntax.bare else "ANY"
+            before = f'(ANY ("\\n" | {_quoted(block.closing)}))?{self._gap}' if syntax.bare else "ANY"
             lead = self._define(self._define(f"{before} {_quoted(trigger)}", "TERMINAL"), suffix="[lazy]")
         calls = (
             f"{lead} {self.literal(syntax.opening.removeprefix(trigger))} {call} {later} {self.literal(syntax.closing)}"

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from transformers.utils import get_json_schema
+
 from .input_errors import InputError
 
 AUDIO_PLACEHOLDER = "<|audio|>"
@@ -124,6 +126,7 @@ def read_messages(given: Any) -> list[Message]:
 
 
 def _tool(given: Any) -> Tool:
+    given = get_json_schema(given) if callable(given) else given  # as transformers' own templating takes a function
     function = given.get("function", given) if isinstance(given, dict) else None
     if not isinstance(function, dict) or not function.get("name") or not isinstance(function["name"], str):
         raise InputError(f"A tool must be {{type: function, function: {{name, parameters}}}}, not {given!r:.60}.")

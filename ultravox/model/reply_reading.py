@@ -109,7 +109,8 @@ class ReplyReader:
         kept = without_loop(ids[:length], loop_guard_tokens, has_ended=length < len(ids))
         was_cut, syntax = not len(kept) == length < len(ids), self._syntax_for(prompt)
         reasoning, answer = self._split(kept, prompt)
-        words, functions = answer, []
+        words = answer
+        functions: list[dict[str, Any]] = []
         if syntax:
             words, functions = split_calls(syntax, answer, parameters_by_name(prompt.tools), is_whole=not was_cut)
             words, answer = unescaped(syntax, words), answer if functions else unescaped(syntax, answer)

@@ -1,5 +1,6 @@
 """The contents of config.json."""
 
+import json
 from typing import Any
 
 import transformers
@@ -70,6 +71,8 @@ class UltravoxConfig(transformers.PreTrainedConfig):
             )
         if self.projector_act != "swiglu":
             raise InputError(f"projector_act is '{self.projector_act}', but only 'swiglu' projectors are supported.")
+        if isinstance(self.default_tools, str):
+            self.default_tools = json.loads(self.default_tools)
         access = kwargs.pop("hub_access", {})  # taken out, so that a token is never saved
         for side in ("audio", "text"):
             source, inline = getattr(self, f"{side}_model_id"), getattr(self, f"{side}_config")
@@ -112,4 +115,7 @@ class UltravoxConfig(transformers.PreTrainedConfig):
                 del stored[f"{side}_config"]
             elif stored[f"{side}_config"] is not None:
                 stored[f"{side}_config"].pop("_name_or_path", None)
+        if self.default_tools is not None:
+            # As text, because config.json is written with sorted keys, and their order is part of the prompt.
+            stored["default_tools"] = json.dumps(self.default_tools, ensure_ascii=False)
         return {**stored, "format_version": FORMAT_VERSION, "auto_map": AUTO_MAP, "custom_pipelines": PIPELINES}
