@@ -6,5 +6,11 @@ import sys
 from ultravox import train
 from ultravox.cli.terminal import run_command
 
+
+def main(argv):
+    for words in json.loads(argv[0]):
+        train.main(words)
+
+
 if __name__ == "__main__":
-    sys.exit(run_command(lambda _: max(train.main(words) for words in json.loads(sys.argv[1]))))
+    sys.exit(run_command(main))

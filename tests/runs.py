@@ -10,8 +10,11 @@ from safetensors.torch import load_file
 
 from tests import tiny_models
 from tests.recordings import read_rows
+from ultravox import api
 from ultravox import train as train_command
 from ultravox.cli.launcher import launch
+from ultravox.cli.layered_settings import read_flags
+from ultravox.training.setup.settings import TrainSettings
 
 ROOT = Path(__file__).parents[1]
 LORA = {"text_model_lora_config": {"r": 2}, "audio_model_lora_config": {"r": 2}}
@@ -29,14 +32,18 @@ def flags(output_dir, train_sets, **overrides):
     return words
 
 
+def settings(words):
+    return api.train_settings(read_flags(TrainSettings, words, "ultravox train", None))
+
+
 def train(output_dir, train_sets, **overrides):
-    assert train_command.main(flags(output_dir, train_sets, **overrides)) == 0
+    train_command.main(flags(output_dir, train_sets, **overrides))
     return Path(output_dir)
 
 
 def train_on_ranks(runs, count=2):
     """Several runs on one set of ranks, which take longer to start than to train."""
-    assert launch([str(ROOT / "tests/rank_runs.py"), json.dumps(runs)], count) == 0
+    launch([str(ROOT / "tests/rank_runs.py"), json.dumps(runs)], count)
 
 
 def command(name, *arguments, **options):

@@ -3,19 +3,14 @@
 import sys
 from collections.abc import Sequence
 
-from ultravox.cli.layered_settings import parse_settings
-from ultravox.cli.terminal import heavy_imports, run_command
+from ultravox import api
+from ultravox.cli.layered_settings import read_flags
+from ultravox.cli.terminal import run_command
 from ultravox.publishing.settings import ExportSettings
 
 
 def main(argv: Sequence[str]) -> None:
-    settings = parse_settings(ExportSettings, argv, "ultravox export", __doc__)
-    settings.check()
-
-    with heavy_imports():
-        from ultravox.publishing.exporting import export
-
-    export(settings)
+    api.export(**read_flags(ExportSettings, argv, "ultravox export", __doc__))
 
 
 if __name__ == "__main__":

@@ -4,13 +4,12 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ultravox.cli.layered_settings import read_layers
+from ultravox.cli.layered_settings import read_flags
 from ultravox.cli.processes import processes_to_start
 from ultravox.cli.terminal import heavy_imports, run_command
 from ultravox.cli.typed_values import convert
 from ultravox.cli.value_checks import at_least
-from ultravox.cli.yaml_files import merge
-from ultravox.training.setup.demo import DEMO_SETTINGS, asks_for_demo
+from ultravox.training.setup.demo import with_demo_defaults
 from ultravox.training.setup.settings import TrainSettings
 
 
@@ -23,8 +22,7 @@ class PlanSettings(TrainSettings):
 
 
 def main(argv: Sequence[str]) -> None:
-    given = read_layers(PlanSettings, argv, "ultravox plan", __doc__)
-    settings = convert(merge(DEMO_SETTINGS, given) if asks_for_demo(given, argv) else given, PlanSettings)
+    settings = convert(with_demo_defaults(read_flags(PlanSettings, argv, "ultravox plan", __doc__)), PlanSettings)
     settings.do_train &= bool(settings.train_sets)  # a model can be sized before its data is chosen
     settings.check()
     at_least(0.1, settings, "device_memory_gb")

@@ -1,10 +1,10 @@
 """Check and make training data. A task that was killed continues when it is run again."""
 
-import importlib
 import sys
 from collections.abc import Sequence
 
-from ultravox.cli.layered_settings import parse_settings
+from ultravox import api
+from ultravox.cli.layered_settings import read_flags
 from ultravox.cli.terminal import run_command
 from ultravox.cli.typed_values import suggestion
 from ultravox.model.input_errors import InputError
@@ -19,8 +19,7 @@ def main(argv: Sequence[str]) -> None:
     task, *flags = argv
     if task not in TASKS:
         raise InputError(f"Unknown task '{task}'. {suggestion(task, TASKS)}")
-    settings: object = parse_settings(TASKS[task], flags, f"ultravox prepare {task}", None)
-    importlib.import_module(f"ultravox.preparing.{task}").run(settings)
+    api.prepare(task, **read_flags(TASKS[task], flags, f"ultravox prepare {task}", None))
 
 
 if __name__ == "__main__":

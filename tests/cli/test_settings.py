@@ -9,7 +9,7 @@ from tests import runs, tiny_models
 from tests.recordings import spoken_rows, write_rows
 from ultravox.__main__ import COMMANDS, dispatch
 from ultravox.cli.terminal import run_command
-from ultravox.train import main, read_settings
+from ultravox.train import main
 from ultravox.training.setup.settings import TrainSettings
 
 
@@ -28,8 +28,9 @@ def test_later_files_override_earlier_ones_and_flags_override_files(tmp_path):
         "007",
         "{name: y, weight: 2}",
     ]
-    settings, is_demo = read_settings([*files, *flags, "--pad_audio_to_30s", "--exp_name", "x"])
-    assert (settings.lr, settings.seed, settings.batch_size, settings.backend, is_demo) == (1e-3, 2, 3, "auto", False)
+    settings = runs.settings([*files, *flags, "--pad_audio_to_30s", "--exp_name", "x"])
+    assert (settings.lr, settings.seed, settings.batch_size, settings.backend) == (1e-3, 2, 3, "auto")
+    assert settings.alignment_config.steps == 0  # nothing comes from the demo
     assert dataclasses.astuple(settings.text_model_lora_config) == (8, 16, ["q_proj", "v_proj"], [])
     assert [(choice.name, choice.weight) for choice in settings.val_sets] == [("007", 1), ("y", 2)]
     assert settings.distils and settings.resume and settings.pad_audio_to_30s
@@ -38,14 +39,14 @@ def test_later_files_override_earlier_ones_and_flags_override_files(tmp_path):
 def test_null_lifts_a_recipes_limit_and_an_unused_num_epochs_is_reported(log):
     files = ["--config_path", *(str(runs.ROOT / "configs" / name) for name in ("base.yaml", "small.yaml"))]
     flags = ["--max_response_tokens", "null", "--train_dataset_args.max_audio_duration_secs=null", "--num-epochs", "2"]
-    settings, _ = read_settings([*files, *flags, "--train_sets", "x.jsonl"])
+    settings = runs.settings([*files, *flags, "--train_sets", "x.jsonl"])
     assert settings.max_response_tokens is settings.train_dataset_args.max_audio_duration_secs is None
     assert "--num_epochs is unused" in log.text
 
 
 def test_the_demo_applies_only_when_nothing_names_another_run():
-    settings, is_demo = read_settings(["--use_fsdp", "--lr", "1"])
-    assert is_demo and settings.lr == 1 and "demo_corpus" in settings.train_sets[0].name
+    settings = runs.settings(["--use_fsdp", "--lr", "1"])
+    assert settings.lr == 1 and "demo_corpus" in settings.train_sets[0].name
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ import soundfile
 from tests import runs
 from tests.recordings import noise, read_rows, spoken_rows, write_rows
 from ultravox import prepare
+from ultravox.data.data_set import SkippedRow
+from ultravox.data.skip_log import SkipLog
 from ultravox.model.input_errors import InputError
 
 
@@ -55,7 +57,7 @@ def test_two_ranks_finish_with_a_twentieth_of_the_rows_broken_and_check_agrees(t
 
 
 def test_a_set_that_is_plainly_broken_is_refused_before_any_weights_load(tmp_path, monkeypatch):
-    monkeypatch.delattr("ultravox.training.run.assemble")
+    monkeypatch.delattr("ultravox.training.run.load_root")
     with pytest.raises(
         InputError, match=r"over max_skipped_share .* line 3: The audio file .*absent.wav does not exist"
     ):
@@ -68,3 +70,16 @@ def test_the_run_stops_once_too_many_rows_fail_to_decode(tmp_path):
     ]
     with pytest.raises(InputError, match=r"over max_skipped_share.*skipped.jsonl"):
         runs.train(tmp_path / "run", write_rows(tmp_path / "rows.jsonl", rows))
+
+
+def test_a_named_sets_validation_skips_do_not_count_against_its_training_rows(tmp_path):
+    skips = SkipLog(tmp_path, writes=True, max_share=0.1, training_rows=20)
+    skips.add([SkippedRow("both", "validation.parquet", line, "bad") for line in range(5)], "validation")
+    skips.add([SkippedRow("both", "train.parquet", line, "bad") for line in range(2)])
+    resumed = SkipLog(tmp_path, writes=True, max_share=0.1, training_rows=20)
+    resumed.keep_earlier()
+    resumed.check(20)
+    resumed.add([SkippedRow("both", "validation.parquet", 0, "bad")])  # now training has lost it too
+    with pytest.raises(InputError, match="3 of 20 rows"):
+        resumed.check(20)
+    assert [row["use"] for row in read_rows(skips.path)].count("train") == 3 and len(read_rows(skips.path)) == 7

@@ -23,7 +23,7 @@ def words(model, manifest, folder, *flags):
 
 
 def predicted(model, manifest, folder, *flags):
-    assert evaluate.main(words(model, manifest, folder, *flags)) == 0
+    evaluate.main(words(model, manifest, folder, *flags))
     return read_rows(folder / "predictions.jsonl")
 
 

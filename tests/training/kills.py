@@ -45,7 +45,7 @@ def assert_all_end(processes):
 
 def kill_once(moment, words, folder, cache, log):
     def entries():
-        return sum(1 for _ in cache.glob("frozen/*/*.safetensors"))
+        return sum(1 for _ in cache.glob("frozen/*/*.entry"))
 
     cached, steps = entries(), steps_logged(folder)
     process = start(words, log)

@@ -12,7 +12,7 @@ from tests import runs, tiny_models
 from tests.recordings import read_rows, write_rows
 from ultravox.model.input_errors import InputError
 from ultravox.runtime.ranks import Ranks
-from ultravox.train import main, read_settings
+from ultravox.train import main
 from ultravox.training.objectives import losses
 from ultravox.training.objectives.root import TrainingRoot
 from ultravox.training.setup.preparation import prepare
@@ -44,7 +44,7 @@ def test_the_prompt_in_training_is_the_pipelines(rows, tmp_path):
     template = "{{ mood }}{{ enable_thinking }}" + tiny_models.CHAT_TEMPLATE
     options = {"chat_template": template, "chat_template_kwargs": {"mood": "calm"}, "max_steps": 1}
     pipe = transformers.pipeline(model=str(runs.train(tmp_path, rows, **options)), trust_remote_code=True)
-    prepared = prepare(read_settings(runs.flags(tmp_path, rows, **options))[0], Ranks(torch.device("cpu")))
+    prepared = prepare(runs.settings(runs.flags(tmp_path, rows, **options)), Ranks(torch.device("cpu")))
     trained = prepared.maker.example(prepared.mix.sets[0].row(3)).student
     served = pipe.preprocess([rows.replace("rows.jsonl", "3.wav")])["input_ids"][0].tolist()
     assert [2 if token < 0 else token for token in trained.ids[: trained.targets[0]]] == served
@@ -107,7 +107,7 @@ def test_each_set_keeps_its_own_loss(rows, varied_rows, tmp_path):
 
 def test_the_saved_settings_repeat_the_run(rows, tmp_path):
     first = runs.train(tmp_path / "first", rows, **runs.LORA, train_augmentations=["gain"], max_response_tokens=2)
-    assert main(["--config_path", str(first / "train_config.yaml"), "--output_dir", str(tmp_path / "again")]) == 0
+    main(["--config_path", str(first / "train_config.yaml"), "--output_dir", str(tmp_path / "again")])
     runs.assert_same_bits(first, tmp_path / "again")
 
 

@@ -17,19 +17,20 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reaso
 TRAIN_AND_REPORT = """
 import json, sys
 from ultravox.train import main
-from ultravox.training import session
+from ultravox.training.step import StepRunner
 import torch_xla.debug.metrics as metrics
 import torch_xla
 
-compiles, shardings, step = [], set(), session.Session.step
+compiles, shardings, step = [], set(), StepRunner.step
 
-def counted_step(self, *arguments):
-    step(self, *arguments)
+def counted_step(self, root, *arguments):
+    result = step(self, root, *arguments)
     compiles.append(metrics.metric_data("CompileTime")[0])
-    shardings.update(torch_xla._XLAC._get_xla_sharding_spec(weight) for weight in self.root.parameters())
+    shardings.update(torch_xla._XLAC._get_xla_sharding_spec(weight) for weight in root.parameters())
+    return result
 
-session.Session.step = counted_step
-assert main(sys.argv[1:]) == 0
+StepRunner.step = counted_step
+main(sys.argv[1:])
 print(json.dumps({"compiles": compiles, "shardings": sorted(shardings)}))
 """
 

@@ -16,7 +16,8 @@ def main(argv: Sequence[str]) -> int:
     keys = json.loads(Path(argv[0]).read_bytes())
     backend = "fsdp" if keys.get("use_fsdp") else keys.get("backend", "auto")
     if (count := processes_to_start(backend, keys.get("num_processes"), keys.get("device", "auto"))) > 1:
-        return launch(["-m", "ultravox.benchmark.one_scenario", *argv], count)
+        launch(["-m", "ultravox.benchmark.one_scenario", *argv], count)
+        return 0
     if started_by_launcher():
         exit_with_launcher()
     fast = one_of("path", keys.pop("path", "fast"), ("fast", "baseline")) == "fast"

@@ -10,18 +10,17 @@ import torch
 from ultravox.benchmark.baseline import BaselineRoot, time_baseline
 from ultravox.benchmark.stock_qlora import stock_qlora_root
 from ultravox.benchmark.timeline import Timeline, figures, operations_per_row
+from ultravox.cli.layered_settings import over_files
 from ultravox.cli.typed_values import convert
-from ultravox.cli.yaml_files import merge, read_yaml
 from ultravox.engine.sharding import build_mesh
+from ultravox.evaluation.history import METRICS_FILE
 from ultravox.model.input_errors import InputError
 from ultravox.model.quantized_layers import NF4, QAT
-from ultravox.runtime.hardware import choose_device, tune_allocator
-from ultravox.runtime.ranks import Ranks, join_ranks
-from ultravox.training.reporting.reporter import METRICS_FILE
+from ultravox.runtime.ranks import Ranks
 from ultravox.training.run import train
 from ultravox.training.setup.assembly import assemble
 from ultravox.training.setup.model_sizes import empty_model
-from ultravox.training.setup.preparation import Preparation, prepare
+from ultravox.training.setup.preparation import Preparation, join, prepare
 from ultravox.training.setup.settings import TrainSettings
 from ultravox.training.setup.trainable import mark_trainable
 
@@ -32,7 +31,7 @@ def _time_fast(settings: TrainSettings, ranks: Ranks) -> tuple[Timeline, bool]:
         scratch = Path(ranks.from_first(own_scratch))
         settings.output_dir, settings.cache_dir = str(scratch / "run"), str(scratch / "cache")
         settings.logging_steps, settings.save_steps = 1, 0
-        train(settings)
+        train(settings, ranks)
         lines = [json.loads(line) for line in (scratch / "run" / METRICS_FILE).read_text().splitlines()]
         cached = any(scratch.glob("cache/frozen/*/*"))
         ranks.wait()
@@ -43,7 +42,6 @@ def _time_plain(settings: TrainSettings, prepared: Preparation, ranks: Ranks) ->
     mix = prepared.mix
     if mix is None or settings.grad_accum_steps > 1 or len({data_set.loss_function for data_set in mix.sets}) > 1:
         raise InputError("The baseline trains with one loss and no accumulation.")
-    tune_allocator(settings.backend == "fsdp")
     sharded = settings.backend == "fsdp" and ranks.size > 1
     mesh = build_mesh(ranks, settings.fsdp_shard_size) if sharded else None
     if (mode := settings.quantization_config.mode) == QAT:
@@ -57,20 +55,19 @@ def _time_plain(settings: TrainSettings, prepared: Preparation, ranks: Ranks) ->
         root = torch.nn.parallel.DistributedDataParallel(root)
     batches = (
         [prepared.maker.example(row) for row in mix.rows(step)[ranks.rank :: ranks.size]]
-        for step in range(prepared.steps)
+        for step in range(prepared.schedule.steps)
         if len(mix.draws(step)) >= ranks.size
     )
     return time_baseline(root, batches, ranks, settings.lr, settings.loss_config.eot_loss_weight)
 
 
 def run_recorded(keys: dict[str, Any], fast: bool) -> dict[str, Any]:
-    files = convert(keys.pop("config_path", None), list[str])
-    settings = convert(merge(*map(read_yaml, files), keys), TrainSettings)
+    settings = convert(over_files(keys), TrainSettings)
     settings.val_sets, settings.eval_sets = [], []
     settings.check()
     if settings.warms_up:
         raise InputError("bench times normal steps. Set alignment_config.steps to 0.")
-    ranks = join_ranks(choose_device(settings.device))
+    ranks = join(settings)
     prepared = prepare(settings, ranks)
     timeline, cached = _time_fast(settings, ranks) if fast else (_time_plain(settings, prepared, ranks), False)
     model, mix = empty_model(prepared.setup.config), prepared.mix

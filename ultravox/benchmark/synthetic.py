@@ -26,7 +26,7 @@ from ultravox.runtime.ranks import Ranks
 from ultravox.training.batching.batches import AudioChunk, Collator, Example, RankBatch
 from ultravox.training.cache.store import FrozenCache, group_sizes
 from ultravox.training.objectives.root import TrainingRoot
-from ultravox.training.step import Share, StepRunner
+from ultravox.training.step import StepRunner
 
 # The deciles of clip length in a sample of LibriSpeech's training clips, in seconds.
 _LIBRISPEECH_DECILES = [2.0, 6.2, 9.9, 12.2, 13.2, 13.9, 14.4, 14.9, 15.3, 15.7, 17.3]
@@ -116,10 +116,8 @@ def _time_fast(
         load = functools.partial(_batch, make, collator, cache)
         with contextlib.closing(prefetch(load, steps, settings.num_workers)) as batches:
             for batch in batches:
-                loss, _ = runner.run(root, batch, [Share.of(batch)])
-                optimizer.step()
-                optimizer.zero_grad()
-                timeline.add(batch.rows, batch.audio_seconds, time.perf_counter() - began, loss)
+                loss = runner.step(root, optimizer, batch).loss
+                timeline.add(batch.share.rows, batch.share.audio_seconds, time.perf_counter() - began, loss)
     return timeline
 
 

@@ -10,7 +10,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from ultravox.cli.terminal import ERROR_FILE_VARIABLE
+from ultravox.cli.terminal import ERROR_FILE_VARIABLE, RankFailed
+from ultravox.model.input_errors import InputError
+from ultravox.runtime.stopping import STOPPED_STATUS, Stopped, handling_sigterm
 
 RENDEZVOUS_VARIABLE = "ULTRAVOX_RENDEZVOUS"
 _LAUNCHER_VARIABLE = "ULTRAVOX_LAUNCHER_PID"
@@ -42,8 +44,8 @@ def exit_with_parent(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def launch(python_arguments: Sequence[str], count: int) -> int:
-    """Run `python ARGUMENTS` as `count` ranks that meet through a file and talk over loopback."""
+def launch(python_arguments: Sequence[str], count: int) -> None:
+    """Run `python ARGUMENTS` as `count` ranks that meet through a file and talk over loopback. Raises their error."""
     with tempfile.TemporaryDirectory(prefix="ultravox-ranks-") as scratch:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         shared = {
@@ -70,34 +72,35 @@ def launch(python_arguments: Sequence[str], count: int) -> int:
             for process in ranks:
                 process.terminate()
 
-        previous = signal.signal(signal.SIGTERM, pass_on)
         try:
-            return _supervise(ranks, errors)
+            with handling_sigterm(pass_on):
+                _supervise(ranks, errors)
         finally:
-            signal.signal(signal.SIGTERM, previous)
             for process in ranks:
                 process.kill()
                 process.wait()
 
 
-def _supervise(ranks: list[subprocess.Popen[bytes]], errors: list[Path]) -> int:
-    stopped = 128 + signal.SIGTERM
+def _supervise(ranks: list[subprocess.Popen[bytes]], errors: list[Path]) -> None:
     while True:
         statuses = [process.poll() for process in ranks]
-        killed = [rank for rank, status in enumerate(statuses) if status is not None and status < 0]
-        if killed:
-            name = signal.Signals(-ranks[killed[0]].returncode).name
-            print(f"error: rank {killed[0]} was killed by {name}. Continue with --resume.", file=sys.stderr)
-            return 128 - ranks[killed[0]].returncode
-        if failed := [rank for rank, status in enumerate(statuses) if status not in (None, 0, stopped)]:
+        if killed := [rank for rank, status in enumerate(statuses) if status is not None and status < 0]:
+            cause = signal.Signals(-ranks[killed[0]].returncode)
+            raise RankFailed(
+                f"error: rank {killed[0]} was killed by {cause.name}. Continue with --resume.", 128 + cause
+            )
+        if failed := [rank for rank, status in enumerate(statuses) if status not in (None, 0, STOPPED_STATUS)]:
             # The earliest error is the cause; later ones only say that a peer went away.
             written = sorted((file for file in errors if file.exists()), key=lambda file: file.stat().st_mtime_ns)
             if not written:
-                print(f"error: rank {failed[0]} exited with status {statuses[failed[0]]}.", file=sys.stderr)
-                return ranks[failed[0]].returncode
+                status = ranks[failed[0]].returncode
+                raise RankFailed(f"error: rank {failed[0]} exited with status {status}.", status)
             message = written[0].read_text(encoding="utf-8")
-            print(message, file=sys.stderr)
-            return 2 if message.startswith("error:") else 1
+            raise (
+                InputError(message.removeprefix("error: ")) if message.startswith("error:") else RankFailed(message, 1)
+            )
         if None not in statuses:
-            return max(process.returncode for process in ranks)
+            if STOPPED_STATUS in statuses:
+                raise Stopped
+            return
         time.sleep(_POLL_SECONDS)

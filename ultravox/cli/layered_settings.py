@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import json
 import operator
 from collections.abc import Sequence
 from typing import Any, NoReturn, TypeVar
@@ -51,12 +52,8 @@ def _nested(dotted: str, value: Any) -> dict[str, Any]:
     return {key: _nested(rest, value) if rest else value}
 
 
-def has_flag(argv: Sequence[str], name: str) -> bool:
-    return any(word.startswith("--") and normal_key(word[2:].partition("=")[0]) == name for word in argv)
-
-
-def read_layers(settings_class: Any, argv: Sequence[str], program: str, description: str | None) -> dict[str, Any]:
-    """The values that the user set, by file or flag, merged but not yet converted."""
+def read_flags(settings_class: Any, argv: Sequence[str], program: str, description: str | None) -> dict[str, Any]:
+    """The keys that flags set, not yet converted, with the files of `config_path` if there are any."""
     parser = _Parser(
         prog=program,
         description=description,
@@ -95,7 +92,7 @@ def read_layers(settings_class: Any, argv: Sequence[str], program: str, descript
     for group in groups:
         parser.add_argument(f"--{group}", type=_flag_value, dest=f"whole_{group}", help=argparse.SUPPRESS)
     parsed = parser.parse_args(words)
-    layers = [read_yaml(path) for path in parsed.config_path]
+    layers = [{"config_path": parsed.config_path}] if parsed.config_path else []
     layers += [_nested(group, getattr(parsed, f"whole_{group}")) for group in groups]
     for name in given:
         if name in known and name not in groups:
@@ -106,5 +103,12 @@ def read_layers(settings_class: Any, argv: Sequence[str], program: str, descript
     return merge(*layers, *(_nested(name, None) for name in cleared))
 
 
+def over_files(keys: dict[str, Any]) -> dict[str, Any]:
+    """`keys` laid over the YAML files that their `config_path` names."""
+    keys = json.loads(json.dumps(keys, default=str))  # as YAML would hold them: paths as text, tuples as lists
+    files = convert(keys.pop("config_path", None), list[str], "config_path")
+    return merge(*map(read_yaml, files), keys)
+
+
 def parse_settings(settings_class: type[Settings], argv: Sequence[str], program: str, about: str | None) -> Settings:
-    return convert(read_layers(settings_class, argv, program, about), settings_class)
+    return convert(over_files(read_flags(settings_class, argv, program, about)), settings_class)

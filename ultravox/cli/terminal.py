@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ultravox.model.input_errors import InputError
+from ultravox.runtime.stopping import STOPPED_STATUS, Stopped
 
 # Set by our launcher: where a rank leaves its error, so that the user reads one message and not one per rank.
 ERROR_FILE_VARIABLE = "ULTRAVOX_ERROR_FILE"
@@ -18,6 +19,14 @@ USER_ERROR_STATUS = 2
 INTERRUPTED_STATUS = 130
 
 Command = Callable[[Sequence[str]], int | None]
+
+
+class RankFailed(RuntimeError):
+    """One of the ranks that we started crashed or was killed."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 def configure_output() -> None:
@@ -67,6 +76,11 @@ def run_command(command: Command, argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         _report(f"error: {error}")
         return USER_ERROR_STATUS
+    except RankFailed as error:
+        _report(str(error))
+        return error.status
+    except Stopped:
+        return STOPPED_STATUS
     except KeyboardInterrupt:
         return INTERRUPTED_STATUS
     except Exception:

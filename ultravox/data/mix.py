@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,27 @@ from ultravox.model.input_errors import InputError
 _STRETCH_ROWS = 4096
 # A row's fixed cost (its prompt and end of turn), as seconds of speech.
 _ROW_OVERHEAD_SECONDS = 0.5
+_WORTH_MOVING = 0.01
+
+
+def row_cost(values: dict[str, Any]) -> float:
+    return estimated_seconds(values) + _ROW_OVERHEAD_SECONDS
+
+
+def evening_moves(costs: list[list[float]]) -> list[tuple[int, int, int]]:
+    """Given the costs of each rank's rows: which rank gives which of its rows to which other, to even their work."""
+    loads, movable = np.array([sum(own) for own in costs], float), [dict(enumerate(own)) for own in costs]
+    moves: list[tuple[int, int, int]] = []
+    while True:
+        giver, taker = int(loads.argmax()), int(loads.argmin())
+        gap = loads[giver] - loads[taker]
+        # A row must narrow the gap by enough to be worth sending.
+        gain, place = max(((min(cost, gap - cost), place) for place, cost in movable[giver].items()), default=(0, 0))
+        if gain <= _WORTH_MOVING * loads[giver]:
+            return moves
+        cost = movable[giver].pop(place)
+        loads[[giver, taker]] += -cost, cost
+        moves.append((giver, place, taker))
 
 
 @dataclass(frozen=True)
@@ -83,7 +105,7 @@ class Mix:
         if world_size == 1:
             return draws
         costs = {
-            draw: estimated_seconds(source.metadata(self._index(draw, world_size))) + _ROW_OVERHEAD_SECONDS
+            draw: row_cost(source.metadata(self._index(draw, world_size)))
             for draw in draws
             if not (source := self.sets[draw.set_index].source).is_stream
         }

@@ -13,6 +13,7 @@ from ultravox.model.input_errors import InputError
 log = logging.getLogger(__name__)
 
 SKIPPED_FILE = "skipped.jsonl"
+TRAIN = "train"
 _ROWS_WARNED_OF = 5
 # A share of fewer rows than this says little about the whole.
 _ROWS_TO_JUDGE = 1000
@@ -28,40 +29,47 @@ def too_many_skipped(count: int, total: int, limit: float, example: SkippedRow) 
 class SkipLog:
     """Each row is listed once, however many passes meet it. Every rank keeps the list, and one writes it."""
 
-    def __init__(self, folder: Path, writes: bool, max_share: float) -> None:
+    def __init__(self, folder: Path, writes: bool, max_share: float, training_rows: int) -> None:
         self.path, self.writes, self.max_share = folder / SKIPPED_FILE, writes, max_share
-        self.rows: dict[tuple[str, str, int], SkippedRow] = {}
+        self.training_rows = training_rows
+        self.rows: dict[tuple[str, str, int], tuple[SkippedRow, str]] = {}
 
     def keep_earlier(self) -> None:
         """For a resumed run, whose earlier steps will not be met again."""
         lines = self.path.read_bytes().splitlines() if self.path.exists() else []
         for line in lines:
             with contextlib.suppress(ValueError):  # a kill may have cut the last line
-                row = SkippedRow(**json.loads(line))
-                self.rows[row.set, row.file, row.line] = row
+                values = json.loads(line)
+                # Format 1 did not note the use. Such a row counts again once training meets it.
+                use, row = values.pop("use", ""), SkippedRow(**values)
+                self.rows[row.set, row.file, row.line] = row, use
 
     def start(self) -> None:
         if self.writes and (self.rows or self.path.exists()):
-            self.path.write_text("".join(map(self._line, self.rows.values())), encoding="utf-8")
+            self.path.write_text("".join(self._line(*entry) for entry in self.rows.values()), encoding="utf-8")
 
     @staticmethod
-    def _line(row: SkippedRow) -> str:
-        return json.dumps(dataclasses.asdict(row)) + "\n"
+    def _line(row: SkippedRow, use: str) -> str:
+        return json.dumps(dataclasses.asdict(row) | {"use": use}) + "\n"
 
-    def add(self, skipped: Iterable[SkippedRow]) -> None:
+    def add(self, skipped: Iterable[SkippedRow], use: str = TRAIN) -> None:
         for row in skipped:
-            if (row.set, row.file, row.line) not in self.rows:
-                self.rows[row.set, row.file, row.line] = row
+            if (key := (row.set, row.file, row.line)) not in self.rows:
+                self.rows[key] = row, use
                 if len(self.rows) <= _ROWS_WARNED_OF:
                     log.warning("Skipped %s", row)
                 if self.writes:
                     with self.path.open("a", encoding="utf-8") as file:
-                        file.write(self._line(row))
+                        file.write(self._line(row, use))
+            elif use == TRAIN != self.rows[key][1]:
+                self.rows[key] = row, use
+                self.start()
 
-    def check(self, set_names: set[str], rows_met: int, rows_in_all: int) -> None:
-        judged = min(max(rows_met, _ROWS_TO_JUDGE), rows_in_all)
+    def check(self, rows_met: int) -> None:
+        """Only the rows that training lost count against its limit."""
+        judged = min(max(rows_met, _ROWS_TO_JUDGE), self.training_rows)
         if len(self.rows) > self.max_share * judged:
-            lost = [row for row in self.rows.values() if row.set in set_names]
+            lost = [row for row, use in self.rows.values() if use == TRAIN]
             if len(lost) > self.max_share * judged:
                 error = too_many_skipped(len(lost), judged, self.max_share, lost[-1])
                 raise InputError(f"{error} All are listed in {self.path}.")

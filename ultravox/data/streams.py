@@ -111,10 +111,13 @@ def _shard_sizes(files: list[str], fingerprint: str, cache_folder: Path) -> list
     log.info("Counting the rows of %d shard(s), once.", len(files))
     with concurrent.futures.ThreadPoolExecutor(_COUNTING_THREADS) as pool:
         sizes = list(pool.map(lambda file: _with_retries(lambda: _count_rows(file), file), files))
-    note.parent.mkdir(parents=True, exist_ok=True)
-    partial = note.with_suffix(f".{time.time_ns()}")
-    partial.write_text(json.dumps(sizes))
-    partial.replace(note)
+    try:
+        note.parent.mkdir(parents=True, exist_ok=True)
+        partial = note.with_suffix(f".{time.time_ns()}")
+        partial.write_text(json.dumps(sizes))
+        partial.replace(note)
+    except OSError as error:
+        log.warning("The counts cannot be kept in %s (%s), so each run counts again.", cache_folder, error.strerror)
     return sizes
 
 

@@ -5,15 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
 from ultravox.model.audio_encoders import ONE_BY_ONE_TYPES
 from ultravox.model.input_errors import InputError
 from ultravox.model.layer_lists import repeated_layers
-from ultravox.runtime.ranks import Ranks
+from ultravox.runtime.ranks import TIMEOUT, Ranks
 from ultravox.training.objectives.root import TrainingRoot
 
 log = logging.getLogger(__name__)
@@ -25,10 +26,12 @@ def build_mesh(ranks: Ranks, shard_size: int | None) -> DeviceMesh:
     if ranks.size % shard_size:
         raise InputError(f"fsdp_shard_size {shard_size} does not divide the {ranks.size} processes.")
     log.info("FSDP: %d replica(s), each sharded over %d rank(s).", ranks.size // shard_size, shard_size)
+    # The groups are made here, as torch's own would not get the run's timeout.
+    grid = torch.arange(ranks.size).view(-1, shard_size)
+    shards, replicas = (dist.new_subgroups_by_enumeration(lines.tolist(), TIMEOUT)[0] for lines in (grid, grid.T))
     if shard_size == ranks.size:
-        return init_device_mesh(ranks.device.type, (ranks.size,), mesh_dim_names=("shard",))
-    shape = (ranks.size // shard_size, shard_size)
-    return init_device_mesh(ranks.device.type, shape, mesh_dim_names=("replicate", "shard"))
+        return DeviceMesh.from_group(shards, ranks.device.type, mesh_dim_names=("shard",))
+    return DeviceMesh.from_group([replicas, shards], ranks.device.type, grid, mesh_dim_names=("replicate", "shard"))
 
 
 def layers_to_wrap(root: TrainingRoot) -> list[nn.Module]:

@@ -13,6 +13,7 @@ from ultravox.data.conversations import read_conversation
 from ultravox.data.data_set import DataSet
 from ultravox.evaluation.answering import Answerer, Answers, Respond
 from ultravox.evaluation.groups import check_column, group_scores
+from ultravox.evaluation.history import RESULTS_FILE
 from ultravox.evaluation.metrics import measure, metric_for, read_metric
 from ultravox.evaluation.report import SetReport, render_report, worst_rows
 from ultravox.evaluation.text_metrics import language_of
@@ -28,7 +29,6 @@ from ultravox.runtime.durable_files import write_atomically
 
 log = logging.getLogger(__name__)
 
-RESULTS_FILE = "results.json"
 _SKIPS_WARNED_OF = 20
 _TRANSCRIPT_METRICS = ("wer", "cer")
 

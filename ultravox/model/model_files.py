@@ -12,6 +12,7 @@ from transformers.utils import cached_file
 from .input_errors import InputError, first_line
 
 LOCAL_REVISION = "local-"
+_NOTES = ("transformers_version", "_name_or_path")
 _SAMPLES_PER_FILE = 1024
 _SAMPLE_BYTES = 4096
 
@@ -51,7 +52,7 @@ def read_backbone_config(source: str, role: str, revision: str | None = None, **
 
 
 def current_revision(source: str, role: str) -> str:
-    """A Hub model's commit hash, or a fingerprint of a folder's weights that survives copying."""
+    """A Hub model's commit hash, or a fingerprint of a folder's weights and config that survives copying."""
     folder = read_config_file(source, role).parent
     if not Path(source).is_dir():
         return folder.name
@@ -63,14 +64,27 @@ def current_revision(source: str, role: str) -> str:
             for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES_PER_FILE)):
                 stream.seek(offset)
                 digest.update(stream.read(_SAMPLE_BYTES))
-    return LOCAL_REVISION + digest.hexdigest()[:32]
+    try:
+        described = json.loads((folder / "config.json").read_bytes())
+    except ValueError as error:
+        raise InputError(f"The config.json of the {role} folder '{source}' is not valid JSON: {error}.") from error
+    described = json.dumps({key: value for key, value in described.items() if key not in _NOTES}, sort_keys=True)
+    return f"{LOCAL_REVISION}{digest.hexdigest()[:32]}-{hashlib.sha256(described.encode()).hexdigest()[:16]}"
+
+
+def is_same_revision(earlier: Any, now: Any) -> bool:
+    """Format 1's fingerprints end after the weights."""
+    return earlier == now or (str(earlier).startswith(LOCAL_REVISION) and str(now).startswith(f"{earlier}-"))
 
 
 def check_revision(source: str, role: str, revision: str | None) -> None:
-    if revision and revision.startswith(LOCAL_REVISION) and current_revision(source, role) != revision:
+    if not (revision and revision.startswith(LOCAL_REVISION)):
+        return
+    if not is_same_revision(revision, now := current_revision(source, role)):
+        changed = "config.json" if revision.startswith(now.rpartition("-")[0]) else "weights"
         raise InputError(
-            f"The weights in the {role} folder '{source}' changed after this model was trained. Restore them, or "
-            f"remove {role}_revision from the model's config.json to accept the new ones."
+            f"The {changed} in the {role} folder '{source}' changed after this model was trained. Restore the folder, "
+            f"or remove {role}_revision from the model's config.json to accept it as it is."
         )
 
 

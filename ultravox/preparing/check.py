@@ -107,7 +107,7 @@ def _as_the_model_sees(data_set: DataSet, index: int, maker: ExampleMaker) -> st
     return "".join(parts)
 
 
-def run(settings: CheckSettings) -> None:
+def run(settings: CheckSettings) -> list[dict[str, Any]]:
     output = Path(settings.output).expanduser() if settings.output else None
     if output and output.exists():
         raise InputError(f"{settings.output} already exists, and is never overwritten. Choose another --output.")
@@ -152,10 +152,12 @@ def run(settings: CheckSettings) -> None:
         lines.append(f"\n{shown[1]['place']}, as the model sees it, with the tokens under loss in [[ ]]:")
         lines.append(_as_the_model_sees(shown[0], shown[1]["index"], maker))
     print("\n".join(lines))
+    skipped = [row["skipped"] for rows in facts for row in rows if "skipped" in row]
     if output:
-        write_jsonl(output, (row["skipped"] for rows in facts for row in rows if "skipped" in row))
+        write_jsonl(output, skipped)
     if not shown:
         raise InputError("No row can be used.")
+    return skipped
 
 
 def _examine_batch(

@@ -10,7 +10,7 @@ import jinja2
 import yaml
 
 from ultravox.cli.yaml_files import read_yaml
-from ultravox.evaluation.scoring import RESULTS_FILE
+from ultravox.evaluation.history import RESULTS_FILE
 from ultravox.model.backbones import backbones_of
 from ultravox.model.input_errors import InputError
 from ultravox.model.messages import AUDIO_PLACEHOLDER, parameters_by_name
@@ -18,7 +18,8 @@ from ultravox.model.request_reading import default_prompt
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.model.wandb_artifacts import local_source
 from ultravox.publishing.settings import ExportSettings
-from ultravox.training.checkpoints.run_folder import RESULT_KEYS, SETTINGS_FILE
+from ultravox.training.checkpoints.run_folder import SETTINGS_FILE
+from ultravox.training.setup.identity import RESULT_KEYS
 
 _RUN_LENGTH_KEYS = ("batch_size", "grad_accum_steps", "num_processes", "max_steps", "num_epochs")
 _HUB_ID = re.compile(r"\w[\w.-]*/(?!.*\.[a-z]+$)[\w.-]+", re.IGNORECASE)  # unlike data/train.jsonl

@@ -14,7 +14,7 @@ from ultravox.model.input_errors import InputError
 
 Value = TypeVar("Value")
 # Rank 0 may download or write a large model while the others wait.
-_TIMEOUT = timedelta(hours=2)
+TIMEOUT = timedelta(hours=2)
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,14 @@ class Ranks:
         if problem is not None:
             raise problem
         return result  # type: ignore[return-value]
+
+    def send(self, value: Any, rank: int) -> None:
+        dist.send_object_list([value], rank, self.group)
+
+    def receive(self, rank: int) -> Any:
+        values = [None]
+        dist.recv_object_list(values, rank, self.group)
+        return values[0]
 
     def wait(self) -> None:
         self.gather(None)
@@ -92,6 +100,6 @@ def join_ranks(device_type: str) -> Ranks:
     if not dist.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
         rendezvous = os.environ.get(RENDEZVOUS_VARIABLE, "env://")
-        dist.init_process_group(backend, rendezvous, _TIMEOUT, world_size=size, rank=rank)
-    group = dist.new_group(backend="gloo", timeout=_TIMEOUT) if device_type == "cuda" else None
+        dist.init_process_group(backend, rendezvous, TIMEOUT, world_size=size, rank=rank)
+    group = dist.new_group(backend="gloo", timeout=TIMEOUT) if device_type == "cuda" else None
     return Ranks(device, rank, size, local_size, group)

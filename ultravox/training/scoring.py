@@ -13,6 +13,7 @@ from ultravox.engine.decoding import Decoding
 from ultravox.engine.generation import generate
 from ultravox.engine.sharding import build_mesh, release_gathered
 from ultravox.evaluation.answering import Answerer
+from ultravox.evaluation.history import read_history
 from ultravox.evaluation.scoring import Evaluator, check_scoring
 from ultravox.evaluation.settings import EvaluateSettings
 from ultravox.inference.responder import Responder
@@ -23,7 +24,6 @@ from ultravox.runtime.hardware import choose_device, choose_dtype, tune_allocato
 from ultravox.runtime.journal import Journal, journal
 from ultravox.runtime.ranks import Ranks, join_ranks
 from ultravox.training.objectives.root import TrainingRoot
-from ultravox.training.reporting.reporter import read_history
 from ultravox.training.setup.assembly import assemble
 from ultravox.training.setup.model_setup import set_up_model, set_up_processor
 from ultravox.training.setup.preparation import data_identity

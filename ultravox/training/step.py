@@ -1,42 +1,29 @@
-"""One optimizer step's forward and backward passes, with the loss a mean over the global batch."""
+"""One whole step: forward, backward, clip and update, with the loss a mean over the global batch."""
 
 import contextlib
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
+from ultravox.engine.sharding import whole
+from ultravox.runtime.hardware import peak_memory_mb
+from ultravox.runtime.phases import phase
 from ultravox.runtime.ranks import Ranks
-from ultravox.training.batching.batches import Collator, RankBatch
+from ultravox.training.batching.batches import Collator, RankBatch, Share
 from ultravox.training.objectives.root import PassPlan
 
 
 @dataclass(frozen=True)
-class Share:
-    """What a rank tells the others about its batch."""
+class StepResult:
+    """The same on every rank. `grad_norm` is None if it or the loss was not finite, and nothing was applied."""
 
-    tokens: int
-    replies: int
-    labels: int
-    needs: list[tuple[bool, bool]]  # per pass: the encoder, the teacher
-    rows: int
-    audio_seconds: float
-    cut_replies: int
-    skipped: list[Any]
-
-    @classmethod
-    def of(cls, batch: RankBatch) -> "Share":
-        return cls(
-            sum(len(one.targets) for one in batch.passes),
-            sum(int(one.ends_reply.sum()) for one in batch.passes),
-            sum(len(target.labels) for one in batch.passes for target in one.clip_targets),
-            [(one.needs_encoder, one.teacher is not None) for one in batch.passes],
-            batch.rows,
-            batch.audio_seconds,
-            batch.cut_replies,
-            batch.skipped,
-        )
+    shares: list[Share]
+    loss: float
+    ctc_loss: float | None
+    grad_norm: float | None
+    peak_memory_mb: float
 
 
 @dataclass(frozen=True)
@@ -46,22 +33,44 @@ class StepRunner:
     sharded: bool = False
     eot_loss_weight: float = 1.0
     ctc_weight: float = 0.0
+    max_grad_norm: float = 0.0
 
-    def run(self, root: Any, batch: RankBatch, shares: list[Share], scale: float = 1.0) -> tuple[float, float]:
-        """Accumulate the gradient of `scale` times the loss. Returns this rank's part of that, with CTC's apart."""
+    def step(self, root: Any, optimizer: Any, batch: RankBatch, loss_scale: float = 1.0) -> StepResult:
+        """`root` is the training root, or DDP around it."""
+        shares = self.ranks.gather(batch.share)
         tokens, replies = sum(share.tokens for share in shares), sum(share.replies for share in shares)
-        # DDP and FSDP average gradients over ranks, where the parts of a mean should add.
-        scale *= self.ranks.size
-        label_weight = scale * self.ctc_weight / max(sum(share.labels for share in shares), 1)
-        weights = scale / max(tokens, 1), scale * self.eot_loss_weight / max(replies, 1), label_weight
-        of_tokens, of_ends, ctc = (self.run_weighted(root, batch, shares, weights) / scale).tolist()
-        return of_tokens + of_ends, ctc
+        labels = sum(share.labels for share in shares)
+        # Here the loss is divided. DDP and FSDP average gradients over ranks, where the parts of a mean should add.
+        scale = loss_scale * self.ranks.size
+        loss_weights = (
+            scale / max(tokens, 1),
+            scale * self.eot_loss_weight / max(replies, 1),
+            scale * self.ctc_weight / max(labels, 1),
+        )
+        losses = self.run_passes(root, batch, shares, loss_weights) / scale
 
-    def run_weighted(
+        with phase("optimizer"):
+            gradients = _gradients(root)
+            scaled_norm = whole(torch.nn.utils.get_total_norm(gradients))
+            # The step's one wait for the device. The norm is that of the global batch, so all ranks decide alike.
+            of_tokens, of_ends, ctc, norm = torch.cat([losses, scaled_norm[None]]).tolist()
+            reports = self.ranks.gather((of_tokens + of_ends, ctc, peak_memory_mb(self.ranks.device)))
+            loss, ctc, norm = sum(one[0] for one in reports), sum(one[1] for one in reports), norm / loss_scale
+            finite = math.isfinite(norm + loss)
+            if finite and tokens:  # with no tokens, every row was skipped
+                clipping = min(self.max_grad_norm / (norm + 1e-6), 1.0) if self.max_grad_norm else 1.0
+                _multiply(gradients, clipping / loss_scale)
+                optimizer.step()
+            optimizer.zero_grad()
+        ctc_loss = ctc / self.ctc_weight if self.ctc_weight else None
+        return StepResult(shares, loss, ctc_loss, norm if finite else None, max(one[2] for one in reports))
+
+    def run_passes(
         self, root: Any, batch: RankBatch, shares: list[Share], weights: tuple[float, float, float]
     ) -> torch.Tensor:
-        """The weighted sums over this rank's tokens, its distilled ends of turn, and its CTC labels."""
+        """The weighted sums over this rank's tokens, its distilled ends of turn and its CTC labels, with gradients."""
         total = torch.zeros(3, device=self.ranks.device)
+        # Under FSDP every rank runs the same modules equally often. One with nothing to do runs a dummy of weight 0.
         count = max(len(share.needs) for share in shares) if self.sharded else max(len(batch.passes), 1)
         for index in range(count):
             needs = [share.needs[index] for share in shares if self.sharded and index < len(share.needs)]
@@ -73,10 +82,26 @@ class StepRunner:
             with root.no_sync() if defer else contextlib.nullcontext():
                 loss = root(batch.passes[index] if real else self.collator.filler(), plan)
                 if loss.requires_grad:
-                    loss.sum().backward()
-            total += F.pad(loss.detach(), (0, len(total) - len(loss)))
-            self.finish_pass()
+                    with phase("student"):
+                        loss.sum().backward()
+            total += loss.detach()
+            getattr(root, "module", root).finish_pass()
         return total
 
-    def finish_pass(self) -> None:
-        """For a backend that runs nothing until it is told to."""
+
+def _gradients(root: torch.nn.Module) -> list[torch.Tensor]:
+    gradients = []
+    for weight in root.parameters():
+        if weight.requires_grad:
+            # As under FSDP, where a weight that no row used gets zeros.
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            gradients.append(weight.grad)
+    return gradients
+
+
+def _multiply(gradients: list[torch.Tensor], factor: float) -> None:
+    if factor != 1:
+        # As a tensor, which XLA does not compile into the graph.
+        multiplier = torch.tensor(factor).to(gradients[0].device, non_blocking=True)
+        for gradient in gradients:
+            gradient.mul_(multiplier)

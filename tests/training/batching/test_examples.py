@@ -7,12 +7,11 @@ from ultravox.data.tokenization import AUDIO_ID
 from ultravox.engine.packing import shared_prefixes
 from ultravox.model.input_errors import InputError
 from ultravox.runtime.ranks import Ranks
-from ultravox.train import read_settings
 from ultravox.training.setup.preparation import prepare
 
 
 def test_a_share_of_rows_reads_the_transcript_and_still_shares_the_prompt(rows, tmp_path):
-    settings, _ = read_settings(runs.flags(tmp_path, rows, **runs.LORA, text_only_share=0.3, batch_size=20))
+    settings = runs.settings(runs.flags(tmp_path, rows, **runs.LORA, text_only_share=0.3, batch_size=20))
     prepared = prepare(settings, Ranks(torch.device("cpu")))
     passes = [[(row, prepared.maker.example(row)) for row in prepared.mix.rows(step)] for step in range(10)]
     read = [{row.record.line for row, example in one if not example.chunks} for one in passes]

@@ -1,3 +1,7 @@
+import errno
+import os
+from pathlib import Path
+
 import pytest
 import soundfile
 
@@ -57,6 +61,7 @@ def test_damaged_and_missing_entries_are_rebuilt_to_the_same_bits(train, tmp_pat
     contents = [file.read_bytes() for file in files]
     files[0].unlink()
     files[-1].write_bytes(contents[-1][:-10])
+    files[3].write_bytes(contents[3][:-20] + bytes([contents[3][-20] ^ 1]) + contents[3][-19:])  # inside a tensor
     assert train() == first
     assert [file.read_bytes() for file in files] == contents
 
@@ -94,3 +99,32 @@ def test_variants_of_a_clip_come_round_in_turn_and_are_cached(train, tmp_path, m
     assert train(**keys, seed=1) == pytest.approx(train(**keys, seed=1, cache_max_gb=0), abs=1e-5)
     monkeypatch.delattr(TrainingRoot, "encode")
     assert train(**keys) == cached
+
+
+@pytest.mark.parametrize("filled", [False, True])
+def test_a_read_only_cache_gets_one_message_and_is_still_read(filled, train, tmp_path, monkeypatch, log):
+    wanted = train(cache_max_gb=int(filled))
+    (tmp_path / "cache/frozen").mkdir(parents=True, exist_ok=True)
+    before = entries(tmp_path)
+
+    def read_only(change):  # permissions would not bind root
+        def refuse(path, *arguments, **options):
+            if Path(path).is_relative_to(tmp_path / "cache"):
+                raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+            return change(path, *arguments, **options)
+
+        return refuse
+
+    for owner, name in ((os, "utime"), (Path, "write_bytes"), (Path, "unlink")):
+        monkeypatch.setattr(owner, name, read_only(getattr(owner, name)))
+    assert train() == pytest.approx(wanted, abs=1e-5)
+    assert log.text.count("Read-only file system") == 1 and entries(tmp_path) == before
+
+
+def test_a_full_cache_disk_gets_one_message(train, tmp_path, monkeypatch, log):
+    write = Path.write_bytes
+    monkeypatch.setattr(
+        Path, "write_bytes", lambda path, content: write(Path("/dev/full") if "frozen" in path.parts else path, content)
+    )
+    assert train() == pytest.approx(train(cache_max_gb=0), abs=1e-5)
+    assert log.text.count("No space left") == 1 and not entries(tmp_path)

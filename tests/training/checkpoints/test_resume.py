@@ -1,11 +1,13 @@
+import json
 import resource
 import shutil
 import signal
 
 import pytest
 
-from tests import runs
+from tests import runs, tiny_models
 from tests.recordings import manifest, read_rows, write_rows
+from ultravox import UltravoxModel
 from ultravox.data.clips import Clip
 from ultravox.model.input_errors import InputError
 from ultravox.training.checkpoints.progress import Progress
@@ -152,3 +154,20 @@ def test_a_full_disk_gives_one_message_and_leaves_earlier_checkpoints_whole(limi
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert sorted(path.name for path in folder.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-4"]
     runs.assert_same_bits(runs.train(folder, rows, **KEYS, resume=True), straight)
+
+
+def test_an_edited_backbone_config_is_noticed_and_an_older_fingerprint_still_matches(rows, tmp_path):
+    keys = {"text_model": tiny_models.save_llm(tmp_path / "llm"), "save_steps": 2}
+    run, file = runs.train(tmp_path / "run", rows, **keys), tmp_path / "llm/config.json"
+    described = json.loads(file.read_text())
+    file.write_text(json.dumps(dict(reversed(described.items())) | {"transformers_version": "9"}))
+    UltravoxModel.from_pretrained(run)
+    file.write_text(json.dumps(described | {"rms_norm_eps": 0.1}))
+    with pytest.raises(InputError, match=r"config\.json in the text_model folder .* changed"):
+        UltravoxModel.from_pretrained(run)
+    with pytest.raises(InputError, match="the revision of text_model was"):
+        runs.train(run, rows, **keys, resume=True)
+    stored = json.loads((run / "config.json").read_text())
+    stored["text_model_revision"] = stored["text_model_revision"].rpartition("-")[0]
+    (run / "config.json").write_text(json.dumps(stored))
+    assert UltravoxModel.from_pretrained(run).config.text_config.rms_norm_eps == 0.1

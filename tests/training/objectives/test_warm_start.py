@@ -1,5 +1,6 @@
 import itertools
 import shutil
+import signal
 
 import numpy as np
 import pytest
@@ -8,11 +9,12 @@ import torch.nn.functional as F
 
 from tests import runs, tiny_models
 from tests.recordings import read_rows, spoken_rows, write_rows
-from ultravox import UltravoxModel, UltravoxProcessor, train
+from ultravox import UltravoxModel, UltravoxProcessor
 from ultravox.model.input_errors import InputError
-from ultravox.training import session
+from ultravox.runtime.stopping import Stopped
 from ultravox.training.objectives import warm_start
 from ultravox.training.objectives.alignment import Aligner, ClipTarget
+from ultravox.training.reporting.ledger import Ledger
 
 WARM = {"alignment_config": {"steps": 6, "batch_size": 6, "weight": 0.3}, "stack_factor": 2, "frame_dropout": 0.2}
 
@@ -86,18 +88,19 @@ def test_the_ctc_term_changes_normal_steps_only_when_it_has_a_weight(rows, tmp_p
 
 def test_a_run_stopped_in_or_after_the_warm_start_resumes_to_the_same_bits(rows, tmp_path, monkeypatch):
     keys = WARM | {"save_steps": 2, "text_model_lora_config": {"unfreeze_layers": ["embed_tokens"]}}
-    straight, report = runs.train(tmp_path / "straight", rows, **keys), session.Session.report
+    straight, report = runs.train(tmp_path / "straight", rows, **keys), Ledger.report
 
     def stop_at_step_3(self, figures):
-        self.stop.received |= figures.get("alignment_step") == 3
+        if figures.get("alignment_step") == 3:
+            signal.raise_signal(signal.SIGTERM)
         report(self, figures)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(session.Session, "report", stop_at_step_3)
-        assert train.main(runs.flags(tmp_path / "stopped", rows, **keys)) == 143
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(Ledger, "report", stop_at_step_3)
+        runs.train(tmp_path / "stopped", rows, **keys)
     with pytest.raises(InputError, match=r"alignment_config\.steps was 6"):
         runs.train(tmp_path / "stopped", rows, **keys | {"alignment_config": {"steps": 7}}, resume=True)
-    (tmp_path / "stopped/warm-start-4" / warm_start._STATE_FILE).write_bytes(b"damaged")
+    (tmp_path / "stopped/warm-start-3" / warm_start._STATE_FILE).write_bytes(b"damaged")
     shutil.copytree(straight / "checkpoint-2", tmp_path / "later/checkpoint-2")
     for name in ("stopped", "later"):
         runs.assert_same_bits(runs.train(tmp_path / name, rows, **keys, resume=True), straight)

@@ -27,7 +27,7 @@ def stand_ins(name, rows, folder, start):
     else:
         words += ["--text_model", tiny_models.llm(), "--audio_model", tiny_models.encoder()]
         words += ["--projector_hidden_size", "32"]
-    settings, _ = train.read_settings(words)
+    settings = runs.settings(words)
     loss = settings.val_sets and settings.loss_of(settings.val_sets[0])
     words += ["--val_sets", f"{{name: {rows}, loss_function: {loss}}}"] if loss else []
     words += ["--eval_sets", rows, "--eval_max_tokens", "2"] if settings.eval_sets else []
@@ -44,7 +44,8 @@ def finished(rows, tmp_path_factory):
     start = runs.train(folder / "start", rows)
     commands = [stand_ins(name, rows, folder, start) for name in RECIPES]
     runs.train_on_ranks([words for words, several in commands if several])
-    assert all(train.main(words) == 0 for words, several in commands if not several)
+    for words in (words for words, several in commands if not several):
+        train.main(words)
     return folder
 
 

@@ -82,15 +82,26 @@ class MicroBatch:
         return any(chunk.frames is None for chunk in self.chunks)
 
 
-@dataclass
+@dataclass(frozen=True)
+class Share:
+    """What a rank tells the others about its batch."""
+
+    tokens: int
+    replies: int
+    labels: int
+    needs: list[tuple[bool, bool]]  # per pass: the encoder, the teacher
+    rows: int
+    audio_seconds: float
+    cut_replies: int
+    skipped: list[Any]
+
+
+@dataclass(frozen=True)
 class RankBatch:
-    """One rank's share of a step."""
+    """One rank's part of a step."""
 
     passes: list[MicroBatch]
-    rows: int = 0
-    audio_seconds: float = 0.0
-    cut_replies: int = 0
-    skipped: list[Any] = field(default_factory=list)
+    share: Share
 
 
 @dataclass(frozen=True)
@@ -155,10 +166,15 @@ class Collator:
         return groups
 
     def __call__(self, examples: list[Example], skipped: list[Any] | None = None) -> RankBatch:
-        return RankBatch(
-            passes=[self.micro_batch(group) for group in self.split(examples)],
+        passes = [self.micro_batch(group) for group in self.split(examples)]
+        share = Share(
+            tokens=sum(len(example.student.targets) for example in examples),
+            replies=sum(int((example.student.marks == END_OF_TURN).sum()) for example in examples),
+            labels=sum(len(target.labels) for example in examples for target in example.targets),
+            needs=[(one.needs_encoder, one.teacher is not None) for one in passes],
             rows=len(examples),
             audio_seconds=sum(example.audio_seconds for example in examples),
             cut_replies=sum(example.reply_was_cut for example in examples),
             skipped=skipped or [],
         )
+        return RankBatch(passes, share)

@@ -51,6 +51,11 @@ class ExampleMaker:
     vocabulary: Vocabulary | None = None
     cache: FrozenCache | None = None
 
+    def after_warm_start(self, keeps_ctc: bool, encoder_trains: bool) -> "ExampleMaker":
+        """The encoder is frozen in the warm start, so its frames may have been cached for that alone."""
+        cache = replace(self.cache, encoder_identity=None) if self.cache and encoder_trains else self.cache
+        return replace(self, cache=cache, vocabulary=self.vocabulary if keeps_ctc else None)
+
     def text_of(self, row: Row) -> tuple[Conversation, TokenizedChat, TokenSequence | None]:
         """The row's conversation, its tokens, and what the teacher reads if it is distilled. Decodes no audio."""
         conversation = read_conversation(row.record, row.entry)

@@ -8,20 +8,23 @@ import contextlib
 import itertools
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
-from ultravox.data.data_set import DataSet, Row
+from ultravox.data.data_set import Row
+from ultravox.data.mix import Mix
 from ultravox.data.prefetch import prefetch
 from ultravox.engine.packing import TokenLayout
+from ultravox.engine.sharding import release_gathered
 from ultravox.model.input_errors import InputError
-from ultravox.runtime.ranks import Ranks
+from ultravox.runtime.stopping import StopRequest
 from ultravox.training.batching.batches import Example
 from ultravox.training.batching.examples import ExampleMaker
+from ultravox.training.batching.loader import Loader
 from ultravox.training.cache.policy import CachePlan
 from ultravox.training.cache.store import Tensors, group_sizes
 from ultravox.training.objectives.root import TrainingRoot
@@ -47,16 +50,17 @@ class _Preparer:
     maker: ExampleMaker
     cache: Any
 
-    def keys(self, rows: list[tuple[Place, Row]]) -> list[tuple[bool, str, Place]]:
+    def keys(self, rows: list[tuple[Place, Row]]) -> list[tuple[Place, bool, str, bool]]:
+        """Each entry's place, whether it is the teacher's, its key, and whether the cache holds it whole."""
         found = []
         for place, row in rows:
             with contextlib.suppress(InputError):
                 conversation, _, teacher = self.maker.text_of(row)
                 for index, clip in enumerate(conversation.clips if self.cache.encoder_identity else []):
-                    found.append((False, self.cache.clip_key(clip, place[2]), (*place[:3], index)))
+                    found.append(((*place[:3], index), False, self.cache.clip_key(clip, place[2])))
                 if teacher is not None and self.cache.teacher_identity:
-                    found.append((True, self.cache.teacher_key(teacher), place))
-        return found
+                    found.append((place, True, self.cache.teacher_key(teacher)))
+        return [(*entry, self.cache.holds(entry[2])) for entry in found]
 
     def clips(self, rows: list[tuple[Place, Row]]) -> dict[str, tuple[list[torch.Tensor], float]]:
         prepared = {}
@@ -79,21 +83,15 @@ class _Preparer:
         return self.maker.collator.lay_out_teacher(examples) if examples else None, counts
 
 
-class CacheFiller:
+class _Filler:
     def __init__(
-        self,
-        plan: CachePlan,
-        sets: list[DataSet],
-        root: TrainingRoot,
-        maker: ExampleMaker,
-        ranks: Ranks,
-        workers: int,
-        should_stop: Callable[[], bool],
+        self, plan: CachePlan, mix: Mix, root: TrainingRoot, maker: ExampleMaker, loader: Loader, stop: StopRequest
     ) -> None:
-        self.sets, self.should_stop = sets, should_stop
-        self.plan, self.root, self.ranks, self.workers = plan, root, ranks, workers
+        self.plan, self.sets = plan, [mix.sets[index] for index in plan.set_indices]
+        self.root, self.ranks, self.workers, self.stop = root, loader.ranks, loader.workers, stop
         self.preparer = _Preparer(maker, plan.cache)
-        self.room = 0.0
+        self.room, self.gave_up = 0.0, False
+        self.held: set[str] = set()
 
     def _prepared(self, function: Callable[[Any], Any], groups: list[list[Place]]) -> Any:
         rows = (
@@ -111,17 +109,18 @@ class CacheFiller:
         ]
         mine = _in_groups(places, _ROWS_PER_SURVEY)[self.ranks.rank :: self.ranks.size]
         with self._prepared(self.preparer.keys, mine) as results:
-            found = list(itertools.chain.from_iterable(results))
+            found = [entry for part in itertools.takewhile(lambda _: not self.stop.received, results) for entry in part]
+        self.stop.raise_if_any(self.ranks)
         clips: dict[str, Place] = {}
         texts: dict[str, Place] = {}
-        for is_text, key, place in sorted(itertools.chain(*self.ranks.gather(found)), key=lambda entry: entry[2]):
+        for place, is_text, key, held in sorted(itertools.chain(*self.ranks.gather(found))):
             (texts if is_text else clips).setdefault(key, place)
+            self.held.update([key] * held)
         return clips, texts
 
     def _incomplete(self, entries: dict[str, Place], group_size: int) -> list[list[Place]]:
-        groups = _in_groups(list(entries), group_size) if self.ranks.is_first else []
-        missing = [[entries[key] for key in keys] for keys in groups if not all(map(self.plan.cache.holds, keys))]
-        return self.ranks.from_first(missing)
+        groups = _in_groups(list(entries), group_size)
+        return [[entries[key] for key in keys] for keys in groups if not self.held.issuperset(keys)]
 
     def _encode(self, clips: dict[str, tuple[list[torch.Tensor], float]]) -> Entries:
         features = [chunk for chunks, _ in clips.values() for chunk in chunks]
@@ -139,7 +138,7 @@ class CacheFiller:
 
     def _store(self, entries: Entries, write: Callable[[str, Tensors], None]) -> None:
         for key, tensors in entries.items():
-            if self.room > 0 and not self.plan.cache.holds(key):
+            if self.room > 0 and key not in self.held:
                 self.room -= sum(tensor.nbytes for tensor in tensors.values()) + _HEADER_BYTES
                 try:
                     if self.room <= 0:
@@ -149,8 +148,11 @@ class CacheFiller:
                     self._give_up(error)
 
     def _give_up(self, error: OSError) -> None:
-        log.warning("The cache stops growing (%s). Steps compute the rest.", error.strerror)
-        self.room = 0
+        if not self.gave_up:
+            log.warning(
+                "The cache in %s cannot grow (%s). Steps compute what it lacks.", self.plan.cache.folder, error.strerror
+            )
+        self.room, self.gave_up = 0, True
 
     def _fill(self, label: str, groups: list[list[Place]], prepare: Any, compute: Callable[[Any], Entries]) -> None:
         # Under FSDP every rank must run the model equally often, so the last round is padded with empty groups.
@@ -159,7 +161,8 @@ class CacheFiller:
         with self._prepared(prepare, mine) as results, contextlib.ExitStack() as writer:
             write = writer.enter_context(self.plan.cache.writing_behind())
             for prepared in tqdm(results, label, len(mine), leave=False, disable=hidden):
-                if any(self.ranks.gather(self.should_stop())):
+                self.stop.raise_if_any(self.ranks)
+                if not any(self.ranks.gather(self.room > 0)):
                     break
                 self._store(compute(prepared), write)
             try:
@@ -176,10 +179,25 @@ class CacheFiller:
             new_bytes = self.plan.clip_bytes * new_clips / max(len(clips), 1)
             new_bytes += self.plan.teacher_bytes * new_texts / max(len(texts), 1)
             # The sizes are estimates from a sample.
-            self.room = self.plan.cache.make_room({*clips, *texts}, 1.25 * new_bytes, self.plan.limit_bytes)
+            try:
+                self.room = self.plan.cache.make_room({*clips, *texts}, 1.25 * new_bytes, self.plan.limit_bytes)
+            except OSError as error:
+                self._give_up(error)
         self.room = self.ranks.from_first(self.room) / self.ranks.size
         counts = f"{new_clips} of {len(clips)} clips and {new_texts} of {len(texts)} teacher texts"
         log.info("Caching %s in %s.", counts, self.plan.cache.folder)
         self._fill("Caching the teacher", text_groups, self.preparer.texts, self._teach)
         self._fill("Caching frames", clip_groups, self.preparer.clips, self._encode)
         self.ranks.wait()
+
+
+def fill_cache(
+    plan: CachePlan | None, mix: Mix, root: TrainingRoot, maker: ExampleMaker, loader: Loader, stop: StopRequest
+) -> ExampleMaker:
+    """Returns a maker that reads the cache."""
+    if plan is None:
+        return maker
+    with stop.deferred():
+        _Filler(plan, mix, root.eval(), maker, loader, stop).fill()
+    release_gathered(root)
+    return replace(maker, cache=plan.cache)

@@ -24,13 +24,22 @@ from ultravox.model.quantized_layers import is_packed
 from ultravox.training.batching.examples import ExampleMaker
 from ultravox.training.cache.store import FrozenCache, entries_in
 from ultravox.training.objectives.root import TrainingRoot
-from ultravox.training.session import Session
-from ultravox.training.setup.settings import interval
 
 log = logging.getLogger(__name__)
 
-_LAYOUT_VERSION = 1
+_LAYOUT_VERSION = 2
 _SAMPLED_ROWS = 32
+
+
+@dataclass(frozen=True)
+class CacheWish:
+    """Where a run may cache and how much, and how often it will read its rows. `steps` are those that are left."""
+
+    cache_dir: str | None
+    max_gb: float
+    mix: Mix
+    steps: range
+    warm_start_rows: int
 
 
 @dataclass(frozen=True)
@@ -86,26 +95,24 @@ def _repeated_sets(mix: Mix, steps: int) -> list[DataSet]:
     return sets
 
 
-def plan_cache(session: Session, loaded: dict[str, Any], other_teacher: Backbone | None) -> CachePlan | None:
-    """None, with the reason in the log, if nothing is worth caching."""
-    settings, root, maker, mix = session.settings, session.root, session.maker, session.mix
-    assert mix is not None
-    warm = settings.alignment_config
-    warm_rows = interval(warm.steps, session.steps) * warm.batch_size if maker.vocabulary else 0
-    steps = session.steps + warm_rows // mix.global_batch
-    if settings.cache_max_gb == 0 or settings.backend == "xla":
-        log.info("The cache is off: %s.", "XLA needs fixed shapes" if settings.cache_max_gb else "cache_max_gb is 0")
+def plan_cache(
+    wish: CacheWish, maker: ExampleMaker, root: TrainingRoot, loaded: dict[str, Any], other_teacher: Backbone | None
+) -> CachePlan | None:
+    """None, with the reason in the log, if nothing is worth caching. One rank decides for all, as disks may differ."""
+    mix, warm_rows = wish.mix, wish.warm_start_rows
+    if wish.max_gb == 0 or root.model.device.type == "xla":
+        log.info("The cache is off: %s.", "XLA needs fixed shapes" if wish.max_gb else "cache_max_gb is 0")
         return None
-    if not (sets := _repeated_sets(mix, steps)):
+    if not (sets := _repeated_sets(mix, wish.steps.stop + warm_rows // mix.global_batch)):
         return None
-    folder = cache_folder_of(settings.cache_dir) / "frozen"
+    folder = cache_folder_of(wish.cache_dir) / "frozen"
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot make cache_dir {folder}: {error.strerror}. Choose another.") from error
-    limit = settings.cache_max_gb * 1e9
+    limit = wish.max_gb * 1e9
     # The warm start and the steps both begin with a clip's first variant.
-    longest = max(session.steps, warm_rows / mix.global_batch)
+    longest = max(wish.steps.stop, warm_rows / mix.global_batch)
     variants = [min(maker.variants.count or 1, math.ceil(mix.passes_over(one, longest))) for one in sets]
     frame_bytes = teacher_bytes = 0.0
     for data_set, count in zip(sets, variants, strict=True):
@@ -136,7 +143,7 @@ def plan_cache(session: Session, loaded: dict[str, Any], other_teacher: Backbone
             packing = text.quantization if is_packed(text.quantization) else None
             teacher = _identity(text, root, {n: t for n, t in overlay(text).items() if not is_adapter(n)}, packing)
             room -= teacher_bytes
-    if root.encoder_trains and not (warm_rows and session.progress.step == 0):  # it is frozen in the warm start
+    if root.encoder_trains and not (warm_rows and wish.steps.start == 0):  # it is frozen in the warm start
         log.info("Frames are not cached: the encoder trains.")
     elif any(augmentation.is_random for augmentation in maker.augmentations) and not maker.variants.count:
         log.info("Frames are not cached: augmentation is random. augmentation_variants would fix it in advance.")

@@ -5,19 +5,21 @@ import contextlib
 import hashlib
 import os
 import uuid
+import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save
 
 from ultravox.data.clips import Clip
 from ultravox.data.tokenization import TokenSequence
 
-_SUFFIX = ".safetensors"
+# An entry is a safetensors file with its checksum at the end.
+_SUFFIX = ".entry"
+_CHECKSUM_BYTES = 4
 _WRITES_IN_FLIGHT = 128
 
 Tensors = dict[str, torch.Tensor]
@@ -26,6 +28,10 @@ Tensors = dict[str, torch.Tensor]
 def group_sizes(device: torch.device) -> tuple[int, int]:
     """How many clips, and how many teacher texts, are computed together. A CPU is fastest while they fit its cache."""
     return (32, 64) if device.type == "cuda" else (8, 16)
+
+
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(_CHECKSUM_BYTES)
 
 
 def entries_in(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
@@ -53,18 +59,16 @@ class FrozenCache:
         return self.folder / key[:2] / (key + _SUFFIX)
 
     def holds(self, key: str) -> bool:
-        try:
-            with safe_open(self._path(key), framework="pt"):
-                return True
-        except (OSError, SafetensorError):
-            return False
+        return self.read(key) is not None
 
-    def read(self, key: str) -> dict[str, torch.Tensor] | None:
-        """None if the entry is absent or damaged; the step then computes it."""
+    def read(self, key: str) -> Tensors | None:
+        """None if the entry is absent or damaged; it is then computed anew."""
         try:
-            return load(self._path(key).read_bytes())
-        except (OSError, SafetensorError):
+            content = self._path(key).read_bytes()
+        except OSError:
             return None
+        body = content[:-_CHECKSUM_BYTES]
+        return load(body) if body and content[-_CHECKSUM_BYTES:] == _checksum(body) else None
 
     def write(self, key: str, tensors: Tensors) -> None:
         """Readers see the entry whole or not at all."""
@@ -73,7 +77,7 @@ class FrozenCache:
         content = save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
         partial = path.with_name(f"{key}.{uuid.uuid4().hex}.partial")
         try:
-            partial.write_bytes(content)
+            partial.write_bytes(content + _checksum(content))
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

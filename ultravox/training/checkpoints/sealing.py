@@ -24,7 +24,7 @@ def checkpoint_steps(run_folder: Path, kind: str = CHECKPOINT) -> list[int]:
     return sorted(int(match[1]) for match in matches if match)
 
 
-def _checksum(file: Path) -> str:
+def checksum(file: Path) -> str:
     value = 0
     with file.open("rb") as stream:
         while block := stream.read(_BLOCK_BYTES):
@@ -35,7 +35,7 @@ def _checksum(file: Path) -> str:
 def seal(partial: Path) -> None:
     """Record every file's checksum, and give the folder its final name once all of it is on disk."""
     files = sorted(path for path in partial.rglob("*") if path.is_file())
-    contents = {file.relative_to(partial).as_posix(): _checksum(file) for file in files}
+    contents = {file.relative_to(partial).as_posix(): checksum(file) for file in files}
     (partial / CONTENTS_FILE).write_text(json.dumps(contents, indent=1))
     for path in [*partial.rglob("*"), partial]:
         flush_to_disk(path)
@@ -48,10 +48,10 @@ def find_damage(checkpoint: Path) -> str | None:
         contents = json.loads((checkpoint / CONTENTS_FILE).read_bytes())
     except (OSError, ValueError):
         return f"{CONTENTS_FILE} is missing or unreadable"
-    for name, checksum in contents.items():
+    for name, recorded in contents.items():
         if not (checkpoint / name).is_file():
             return f"{name} is missing"
-        if _checksum(checkpoint / name) != checksum:
+        if checksum(checkpoint / name) != recorded:
             return f"{name} has changed"
     return None
 

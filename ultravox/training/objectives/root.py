@@ -15,6 +15,7 @@ from ultravox.engine.packed_encoder import encode_packed_whisper
 from ultravox.engine.packing import TokenLayout
 from ultravox.model.audio_encoders import W2V_BERT, WHISPER, encode_chunks
 from ultravox.model.ultravox_model import UltravoxModel
+from ultravox.runtime.phases import phase
 from ultravox.training.batching.batches import AudioChunk, Collator, MicroBatch
 from ultravox.training.objectives.losses import ChunkedHead, Head, cross_entropy, distillation
 
@@ -190,28 +191,36 @@ class TrainingRoot(nn.Module):
         return torch.stack([torch.full_like(ends, plan.token_weight), ends], 1)
 
     def forward(self, batch: MicroBatch, plan: PassPlan) -> torch.Tensor:
-        """The loss in parts, to be added: over all tokens, over distilled ends of turn, and CTC if there is any."""
-        llm, frames = self.model.language_model, self.frames(batch.chunks, plan.run_encoder)
-        taught = [self._place(states) for states in batch.cached_teacher]
-        if batch.teacher is not None and self.teacher_projector is not None:
-            with self._as_teacher() as teacher:
-                states = self.read(teacher, batch.student, self.hear(*frames, self.teacher_projector))
-            taught.append(states[batch.cross_entropy_tokens :])
-        elif batch.teacher is not None:
-            taught.append(self.teach(batch.teacher))
-        elif plan.run_teacher:
-            self.teach(None)
-        heard = self.hear(*frames)
-        states = self.read(llm, batch.student, heard)
-        head = ChunkedHead(self.head(llm), self._head_trains, int(self.model.config.vocab_size or 1))
-        weights, split, losses = self._place(self._token_weights(batch, plan)), batch.cross_entropy_tokens, []
-        if split:
-            losses.append(head.loss(states[:split], weights[:split], cross_entropy(self._place(batch.targets))))
-        if taught:
-            divergence = distillation(torch.cat(taught), self._teacher_head, self.temperature)
-            losses.append(head.loss(states[split:], weights[split:], divergence))
-        ctc = [plan.label_weight * self.aligner.loss(heard[0], batch.clip_targets)[None]] if batch.clip_targets else []
-        return torch.cat([torch.stack(losses).sum(0), *ctc])
+        """The loss in parts, to be added: over all tokens, over distilled ends of turn, and CTC."""
+        llm = self.model.language_model
+        with phase("encoder"):
+            frames = self.frames(batch.chunks, plan.run_encoder)
+        with phase("teacher"):
+            taught = [self._place(states) for states in batch.cached_teacher]
+            if batch.teacher is not None and self.teacher_projector is not None:
+                with self._as_teacher() as teacher:
+                    states = self.read(teacher, batch.student, self.hear(*frames, self.teacher_projector))
+                taught.append(states[batch.cross_entropy_tokens :])
+            elif batch.teacher is not None:
+                taught.append(self.teach(batch.teacher))
+            elif plan.run_teacher:
+                self.teach(None)
+        with phase("student"):
+            heard = self.hear(*frames)
+            states = self.read(llm, batch.student, heard)
+        with phase("loss"):
+            head = ChunkedHead(self.head(llm), self._head_trains, int(self.model.config.vocab_size or 1))
+            weights, split, losses = self._place(self._token_weights(batch, plan)), batch.cross_entropy_tokens, []
+            if split:
+                losses.append(head.loss(states[:split], weights[:split], cross_entropy(self._place(batch.targets))))
+            if taught:
+                divergence = distillation(torch.cat(taught), self._teacher_head, self.temperature)
+                losses.append(head.loss(states[split:], weights[split:], divergence))
+            ctc = self.aligner.loss(heard[0], batch.clip_targets) if batch.clip_targets else weights.new_zeros(())
+            return torch.cat([torch.stack(losses).sum(0), plan.label_weight * ctc[None]])
+
+    def finish_pass(self) -> None:
+        """For a backend that runs nothing until it is told to."""
 
     def gathered(self, work: Callable[[], Result]) -> Result:
         """For any use of the model outside `forward`: FSDP gathers the root's weights around this method."""

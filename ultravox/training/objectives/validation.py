@@ -1,6 +1,5 @@
 """Measures the loss on validation sets."""
 
-import contextlib
 import dataclasses
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +8,14 @@ import torch
 
 from ultravox.data.data_set import DataSet
 from ultravox.data.mix import Mix
-from ultravox.data.prefetch import prefetch
 from ultravox.data.settings import DISTILLATION
 from ultravox.data.skip_log import SkipLog
+from ultravox.engine.sharding import release_gathered
 from ultravox.model.input_errors import InputError
+from ultravox.runtime.stopping import StopRequest
 from ultravox.training.batching.examples import ExampleMaker
-from ultravox.training.step import Share, StepRunner
+from ultravox.training.batching.loader import Loader
+from ultravox.training.step import StepRunner
 
 
 @dataclass(frozen=True)
@@ -23,19 +24,19 @@ class Validator:
     maker: ExampleMaker
     runner: StepRunner
     batch_size: int
-    workers: int
+    loader: Loader
 
-    def _loss(self, root: Any, data_set: DataSet, skips: SkipLog) -> tuple[float, int]:
+    def _loss(self, root: Any, data_set: DataSet, skips: SkipLog, stop: StopRequest) -> tuple[float, int]:
         """The training loss with the whole set as one batch, and its number of tokens."""
         ranks = self.runner.ranks
         mix = Mix([dataclasses.replace(data_set, weight=1.0)], self.batch_size * ranks.size, seed=0, shuffle=False)
-        rows = (mix.rows(step, ranks.rank, ranks.size) for step in range(mix.steps_per_epoch))
         sums, tokens, replies = torch.zeros(2, dtype=torch.float64), 0, 0
-        with contextlib.closing(prefetch(self.maker.batch, rows, self.workers)) as batches:
+        with self.loader.open(self.maker.batch, mix, range(mix.steps_per_epoch)) as batches:
             for batch in batches:
-                shares = ranks.gather(Share.of(batch))
-                skips.add(row for share in shares for row in share.skipped)
-                sums += self.runner.run_weighted(root, batch, shares, (1.0, 1.0, 0.0)).cpu()[:2]
+                stop.raise_if_any(ranks)
+                shares = ranks.gather(batch.share)
+                skips.add((row for share in shares for row in share.skipped), "validation")
+                sums += self.runner.run_passes(root, batch, shares, (1.0, 1.0, 0.0)).cpu()[:2]
                 tokens += sum(share.tokens for share in shares)
                 replies += sum(share.replies for share in shares)
         if tokens == 0:
@@ -45,8 +46,9 @@ class Validator:
         return token_sum / tokens + end_weight * end_sum / max(replies, 1), tokens
 
     @torch.no_grad()
-    def __call__(self, root: Any, skips: SkipLog) -> dict[str, float]:
-        results = {data_set.entry.name: self._loss(root, data_set, skips) for data_set in self.sets}
+    def __call__(self, root: Any, skips: SkipLog, stop: StopRequest) -> dict[str, float]:
+        results = {data_set.entry.name: self._loss(root.eval(), data_set, skips, stop) for data_set in self.sets}
+        release_gathered(root)
         mean = sum(loss * tokens for loss, tokens in results.values()) / sum(tokens for _, tokens in results.values())
         each = {f"val_loss/{name}": loss for name, (loss, _) in results.items()} if len(results) > 1 else {}
         return {"val_loss": mean, **each}

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from ultravox.engine.llm_families import packed_family
 from ultravox.model.audio_encoders import encode_padded_whisper, frame_count
+from ultravox.model.input_errors import require
 from ultravox.model.ultravox_model import UltravoxModel
 from ultravox.training.batching.batches import MicroBatch
 from ultravox.training.objectives.losses import ChunkedHead, cross_entropy, distillation
@@ -114,4 +115,7 @@ class XlaRoot(TrainingRoot):
                 taught = F.embedding(columns(predict_at[split:], grid.places(teacher.predict_at, teacher.ids)), taught)
             divergence = distillation(taught, self._teacher_head, self.temperature)
             losses.append(head.loss(states, columns(predict_at[split:], weights[split:]), divergence))
-        return torch.stack(losses).sum(0)
+        return F.pad(torch.stack(losses).sum(0), (0, 1))
+
+    def finish_pass(self) -> None:
+        require("torch_xla", "backend xla").sync()

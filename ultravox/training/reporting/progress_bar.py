@@ -15,9 +15,10 @@ _SECONDS_BETWEEN_LINES = 30
 class ProgressBar:
     """A bar on a terminal, and an occasional line in a log file."""
 
-    def __init__(self, step: int, steps: int, label: str = "Training") -> None:
-        self.steps, self.label = steps, label
-        self._bar = tqdm(desc=label, initial=step, total=steps, unit="step", disable=None, smoothing=0.05)
+    def __init__(self, step: int, steps: int, shown: bool, label: str = "Training") -> None:
+        self.steps, self.label, self.shown = steps, label, shown
+        hidden = None if shown else True
+        self._bar = tqdm(desc=label, initial=step, total=steps, unit="step", disable=hidden, smoothing=0.05)
         self._recent = collections.deque([(time.monotonic(), 0.0, 0.0)], maxlen=_RECENT_STEPS + 1)
         self._last_line = time.monotonic()
 
@@ -29,7 +30,7 @@ class ProgressBar:
         summary = f"loss {mean_loss:.3f}, {speed:.1f} audio s/s"
         self._bar.set_postfix_str(summary, refresh=False)
         self._bar.update()
-        if self._bar.disable and (now - self._last_line > _SECONDS_BETWEEN_LINES or step == self.steps):
+        if self.shown and self._bar.disable and (now - self._last_line > _SECONDS_BETWEEN_LINES or step == self.steps):
             left = tqdm.format_interval((self.steps - step) * (now - began) / len(recent))
             log.info("%s, step %d of %d: %s, %s left.", self.label, step, self.steps, summary, left)
             self._last_line = now

@@ -1,43 +1,22 @@
 """Sends a run's figures to metrics.jsonl and, when asked, to W&B and TensorBoard."""
 
 import contextlib
-import dataclasses
 import json
 import re
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ultravox.evaluation.history import METRICS_FILE, read_history, read_lines
 from ultravox.model.input_errors import InputError, first_line, require
 from ultravox.runtime.durable_files import explained_write_errors, flush_to_disk, write_atomically
 from ultravox.training.checkpoints.progress import Progress
-from ultravox.training.setup.settings import TrainSettings
-
-METRICS_FILE = "metrics.jsonl"
 
 
-def check_reporters(settings: TrainSettings) -> None:
-    for name in settings.report_logs_to:
-        require(name, f"report_logs_to {name}")
-
-
-def _read_lines(path: Path) -> list[dict[str, float]]:
-    lines = []
-    for line in path.read_text().splitlines() if path.is_file() else []:
-        with contextlib.suppress(ValueError):  # a kill may have cut the last line
-            lines.append(json.loads(line))
-    return lines
-
-
-def read_history(model: str) -> list[dict[str, float]]:
-    """What the run that made a model logged: all of it, or up to a checkpoint's step."""
-    folder = Path(model)
-    if checkpoint := re.fullmatch(r"checkpoint-(\d+)", folder.name):
-        return [line for line in _read_lines(folder.parent / METRICS_FILE) if line["step"] <= int(checkpoint[1])]
-    return _read_lines(folder / METRICS_FILE)
-
-
-def before_and_after(history: list[dict[str, float]], keys: list[str]) -> str:
+def before_and_after(folder: Path, scores: list[str]) -> str:
+    history = read_history(str(folder))
+    keys = [*scores, *sorted({key for line in history for key in line if key.startswith("val_loss")})]
     values = {key: [line[key] for line in history if key in line] for key in keys}
     return "".join(f"\n  {key}: {found[0]:.4f} -> {found[-1]:.4f}" for key, found in values.items() if len(found) > 1)
 
@@ -52,22 +31,21 @@ def _comes_before(line: dict[str, float], progress: Progress) -> bool:
 class Reporter:
     """Used on the first rank alone. A resumed run drops later lines, which it will write again."""
 
-    def __init__(self, settings: TrainSettings, folder: Path, progress: Progress) -> None:
+    def __init__(self, folder: Path, progress: Progress, sinks: list[str], described: dict[str, Any]) -> None:
         self.path, step = folder / METRICS_FILE, progress.step
-        kept = [line for line in _read_lines(self.path) if _comes_before(line, progress)]
+        kept = [line for line in read_lines(self.path) if _comes_before(line, progress)]
         write_atomically(self.path, (json.dumps(line) + "\n" for line in kept))
-        self.wandb: Any = self._start_wandb(settings, folder) if "wandb" in settings.report_logs_to else None
+        self.wandb: Any = self._start_wandb(folder, described) if "wandb" in sinks else None
         self.tensorboard: Any = None
-        if "tensorboard" in settings.report_logs_to:
+        if "tensorboard" in sinks:
             writer = require("torch.utils.tensorboard", "TensorBoard", "tensorboard").SummaryWriter
             self.tensorboard = writer(str(folder / "tensorboard"), purge_step=step + 1 if step else 0)
 
     @staticmethod
-    def _start_wandb(settings: TrainSettings, folder: Path) -> Any:
+    def _start_wandb(folder: Path, described: dict[str, Any]) -> Any:
         wandb, id_file = require("wandb", "W&B"), folder / ".wandb_id"
         if not id_file.exists():
             write_atomically(id_file, uuid.uuid4().hex[:12])
-        described = {"name": settings.exp_name, "tags": settings.run_tags, "config": dataclasses.asdict(settings)}
         try:
             run = wandb.init(id=id_file.read_text(), resume="allow", dir=folder, **described)
         except wandb.Error as error:
@@ -96,8 +74,19 @@ class Reporter:
     def flush(self) -> None:
         flush_to_disk(self.path)
 
-    def close(self) -> None:
+    def close(self, exit_code: int) -> None:
         if self.wandb:
-            self.wandb.finish()
+            self.wandb.finish(exit_code=exit_code)
         if self.tensorboard:
             self.tensorboard.close()
+
+
+@contextlib.contextmanager
+def open_reporter(folder: Path, progress: Progress, sinks: list[str], described: dict[str, Any]) -> Iterator[Reporter]:
+    """`described` is the name, tags and config of the W&B run, which is marked as failed unless the block ends well."""
+    reporter, exit_code = Reporter(folder, progress, sinks, described), 1
+    try:
+        yield reporter
+        exit_code = 0
+    finally:
+        reporter.close(exit_code)

@@ -7,17 +7,23 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from ultravox.engine.compiling import compile_layers
 from ultravox.engine.sharded_loading import install_shards, load_shards
-from ultravox.engine.sharding import assign, shard
+from ultravox.engine.sharding import assign, build_mesh, held_share, release_gathered, shard
 from ultravox.model.audio_encoders import WHISPER
 from ultravox.model.backbones import Backbone, backbones_of
 from ultravox.model.lora_adapters import is_adapter, plain_name
 from ultravox.model.model_files import open_weights
 from ultravox.model.ultravox_model import PROJECTOR, UltravoxModel, stored_backbone_weights
+from ultravox.runtime.ranks import Ranks
+from ultravox.training.objectives.alignment import Aligner
 from ultravox.training.objectives.root import TrainingRoot
+from ultravox.training.objectives.xla_root import XlaRoot
 from ultravox.training.setup.model_setup import ModelSetup
+from ultravox.training.setup.preparation import Preparation
 from ultravox.training.setup.settings import TrainSettings
 from ultravox.training.setup.trainable import first_value, mark_trainable
+from ultravox.training.setup.xla_backend import shard_on_xla
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +75,32 @@ def assemble(
         for name, weight in module.named_parameters(prefix, remove_duplicate=False) if module else []:
             if plain_name(name) in loaded:
                 assign(weight, loaded[plain_name(name)])
+    return root, loaded
+
+
+def load_root(settings: TrainSettings, prepared: Preparation, ranks: Ranks) -> tuple[TrainingRoot, dict[str, Any]]:
+    """`assemble`, on the run's backend."""
+    if settings.backend == "xla":
+        root, loaded = assemble(settings, prepared.setup, torch.device("cpu"), root_class=XlaRoot)
+        shard_on_xla(root, ranks.device, settings.batch_size)
+        return root, loaded
+    mesh = build_mesh(ranks, settings.fsdp_shard_size) if prepared.runner.sharded else None
+    root, loaded = assemble(settings, prepared.setup, ranks.device, mesh)
+    if vocabulary := prepared.maker.vocabulary:
+        # Before a checkpoint is restored, so that embeddings that train give a resumed run the same targets.
+        table = root.model.get_input_embeddings()
+
+        def embed(ids: torch.Tensor) -> torch.Tensor:
+            return table(ids.to(ranks.device)).to(root.model.dtype)
+
+        with torch.no_grad():
+            root.aligner = root.gathered(lambda: Aligner(embed, len(table.weight), vocabulary))
+        release_gathered(root)
+    if mesh is not None:
+        shares = ranks.gather(held_share(root))
+        log.info("The ranks hold from %.2f%% to %.2f%% of the weights each.", 100 * min(shares), 100 * max(shares))
+    if settings.torch_compile:
+        compile_layers(root)
     return root, loaded
 
 

@@ -2,14 +2,14 @@
 
 import json
 import shlex
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ultravox.cli.layered_settings import has_flag
+from ultravox.cli.layered_settings import over_files
+from ultravox.cli.yaml_files import merge
 
 CORPUS = Path(__file__).parents[2] / "data" / "demo_corpus"
-_OWN_RUN_KEYS = ("text_model", "audio_model", "model_load_dir", "train_sets")
+_OWN_RUN_KEYS = ("config_path", "text_model", "audio_model", "model_load_dir", "train_sets")
 _SHOWN_SENTENCES = 8
 
 DEMO_SETTINGS: dict[str, Any] = {
@@ -32,8 +32,13 @@ DEMO_SETTINGS: dict[str, Any] = {
 }
 
 
-def asks_for_demo(given: dict[str, Any], argv: Sequence[str]) -> bool:
-    return not has_flag(argv, "config_path") and not any(key in given for key in _OWN_RUN_KEYS)
+def asks_for_demo(keys: dict[str, Any]) -> bool:
+    return not any(key in keys for key in _OWN_RUN_KEYS)
+
+
+def with_demo_defaults(keys: dict[str, Any]) -> dict[str, Any]:
+    """`keys` over their files or, if they name no run of their own, over the demo's."""
+    return merge(DEMO_SETTINGS if asks_for_demo(keys) else {}, over_files(keys))
 
 
 def describe_result(folder: Path) -> str:

@@ -23,17 +23,23 @@ from ultravox.engine.cpu_shapes import LENGTH_STEP
 from ultravox.engine.llm_families import all_packed
 from ultravox.evaluation.scoring import check_scoring
 from ultravox.model.chat_text import ChatText
-from ultravox.model.input_errors import InputError
+from ultravox.model.input_errors import InputError, require
 from ultravox.model.model_files import current_revision
-from ultravox.runtime.hardware import choose_dtype
-from ultravox.runtime.ranks import Ranks
+from ultravox.runtime.hardware import choose_device, choose_dtype, tune_allocator
+from ultravox.runtime.ranks import Ranks, join_ranks
 from ultravox.training.batching.batches import Collator
 from ultravox.training.batching.examples import ExampleMaker, Variants
-from ultravox.training.checkpoints.run_folder import result_identity
+from ultravox.training.batching.loader import Loader
 from ultravox.training.objectives.alignment import Vocabulary
+from ultravox.training.objectives.validation import Validator
+from ultravox.training.setup.feature_settings import AlignmentSettings
+from ultravox.training.setup.identity import result_identity
 from ultravox.training.setup.model_setup import ModelSetup, set_up_model, set_up_processor
+from ultravox.training.setup.optimization import check_schedule
+from ultravox.training.setup.schedule import Schedule, interval
 from ultravox.training.setup.settings import TrainSettings
-from ultravox.training.xla_backend import check_for_xla
+from ultravox.training.setup.xla_backend import check_for_xla, join_xla
+from ultravox.training.step import StepRunner
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +52,12 @@ class Preparation:
     setup: ModelSetup
     maker: ExampleMaker
     mix: Mix | None
-    steps: int
-    val_sets: list[DataSet]
+    schedule: Schedule
+    warm_steps: int
+    runner: StepRunner
+    loader: Loader
+    validator: Validator | None
     eval_sets: list[DataSet]
-    workers: int
     identity: dict[str, Any]
 
 
@@ -108,6 +116,9 @@ def _warm_start_vocabulary(settings: TrainSettings, chat: ChatText, sets: list[D
 
 def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
     """Also resolves `settings` in place."""
+    check_schedule(settings)
+    for name in settings.report_logs_to:
+        require(name, f"report_logs_to {name}")
 
     def opened(choices: Sequence[SetChoice], args: DatasetArgs, use: str) -> list[DataSet]:
         loss = settings.loss_config.loss_function
@@ -151,5 +162,25 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
     workers = settings.num_workers
     if workers is None:
         workers = max(min(_MAX_WORKERS, usable_cores() // ranks.local_size - 1), 0)
+    loader = Loader(ranks, ranks.from_first(workers))
+    schedule = Schedule(steps, settings.logging_steps, settings.val_steps, settings.save_steps)
+    warm = settings.alignment_config if maker.vocabulary else AlignmentSettings()
+    sharded = settings.backend == "fsdp" and ranks.size > 1
+    weights = (settings.loss_config.eot_loss_weight, warm.weight)
+    runner, validator = StepRunner(ranks, collator, sharded, *weights, settings.max_grad_norm), None
+    if val_sets and settings.val_steps:
+        plain = ExampleMaker(processor, tokenizer, dataclasses.replace(collator, passes=1), settings.seed)
+        validator = Validator(val_sets, plain, runner, settings.val_batch_size or settings.batch_size, loader)
     identity = _identity(settings, setup, mix, steps, ranks)
-    return Preparation(setup, maker, mix, steps, val_sets, eval_sets, workers, identity)
+    warm_steps = interval(warm.steps, steps)
+    return Preparation(setup, maker, mix, schedule, warm_steps, runner, loader, validator, eval_sets, identity)
+
+
+def join(settings: TrainSettings) -> Ranks:
+    tune_allocator(settings.backend == "fsdp")
+    ranks = join_xla() if settings.backend == "xla" else join_ranks(choose_device(settings.device))
+    if settings.num_processes not in (None, ranks.size):
+        raise InputError(f"num_processes is {settings.num_processes}, but the launcher started {ranks.size}.")
+    if settings.backend in ("ddp", "fsdp") and ranks.size == 1:
+        log.info("There is only one process, so backend %s has nothing to share.", settings.backend)
+    return ranks

@@ -1,6 +1,5 @@
 """Every key of a training run. The docstrings are the text of `--help`."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,16 +20,6 @@ from ultravox.model.input_errors import InputError
 from ultravox.training.setup.feature_settings import AlignmentSettings, QuantizationSettings
 
 DATA_TYPES = ("auto", "bfloat16", "float16", "float32")
-
-
-def interval(setting: float, steps: int) -> int:
-    """A setting such as save_steps, which may be a share of `steps`, in steps."""
-    return math.ceil(setting * steps) if setting < 1 else int(setting)
-
-
-def is_due(setting: float, step: int, steps: int) -> bool:
-    every = interval(setting, steps)
-    return bool(every) and (step % every == 0 or step == steps)
 
 
 @dataclass
@@ -226,6 +215,8 @@ class TrainSettings:
     """Tags of the W&B run."""
     log_model_artifact: bool = False
     """Upload the final model to W&B as an artifact named after the run. Needs wandb in report_logs_to."""
+    profile_steps: int = 0
+    """Profile this many steps, after the first two, into the folder `profile`: a torch trace and a table of times."""
     resume: bool = False
     """Continue from the newest whole checkpoint in output_dir, or start fresh if there is none."""
     resume_from_load_dir: bool = False
@@ -299,6 +290,7 @@ class TrainSettings:
         at_least(1, self, "num_processes", "fsdp_shard_size")
         at_least(0, self, "lr", "lr_warmup_steps", "weight_decay", "max_grad_norm", "seed", "eval_temperature")
         at_least(0, self, "val_steps", "save_steps", "logging_steps", "save_total_limit", "num_workers")
+        at_least(0, self, "profile_steps")
         at_least(
             0, self, "max_dropped_frames", "frame_dropout", "loop_guard_tokens", "max_skipped_share", "cache_max_gb"
         )

@@ -1,7 +1,6 @@
 """FSDPv2 on XLA: one process marks how weights and rows are split, and the compiler adds the collectives."""
 
 import logging
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,6 @@ from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.objectives.xla_root import XlaRoot
 from ultravox.training.setup.settings import TrainSettings
-from ultravox.training.step import StepRunner
 
 log = logging.getLogger(__name__)
 
@@ -81,9 +79,3 @@ def shard_on_xla(root: Any, device: torch.device, batch_size: int) -> None:
     root.place_rows, root.rows = lambda tensor: split(tensor.to(device)), -(-batch_size // devices) * devices
     classes = ", ".join(sorted({type(layer).__name__ for layer in layers}))
     log.info("FSDPv2 over %d XLA devices, by %s.", devices, classes)
-
-
-@dataclass(frozen=True)
-class XlaStepRunner(StepRunner):
-    def finish_pass(self) -> None:
-        _xla().sync()
