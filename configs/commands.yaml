@@ -3,6 +3,11 @@
 text_model: HuggingFaceTB/SmolLM2-135M-Instruct
 audio_model: openai/whisper-base
 projector_hidden_size: 1024
+stack_factor: 5  # ten tokens a second; with fewer, quick speech loses its short words
+
+# The model learns its tools by heart, so the prompt need only name them.
+chat_template_kwargs: {tool_listing: names}
+constrain: true
 
 # Two clean voices must stand for every speaker, room and microphone.
 train_augmentations:
@@ -16,12 +21,12 @@ train_augmentations:
   - {name: gain, gain_db: [-15, 3]}
 augmentation_variants: 3
 max_dropped_frames: 7
-frame_dropout: 0.1
+frame_dropout: 0.2
 
 # The projector first learns the words, which is cheap, as the LLM does not run.
-alignment_config: {steps: 900, batch_size: 16, lr: 2e-3, frame_dropout: 0.15, weight: 0.3}
+alignment_config: {steps: 900, batch_size: 16, lr: 2e-3, frame_dropout: 0.2, weight: 0.3}
 text_model_lora_config: {r: 16, lora_alpha: 32, target_modules: [q_proj, k_proj, v_proj, o_proj, down_proj]}
-text_only_share: 0.2
+text_only_share: 0.25
 
 batch_size: 4
 max_steps: 600
