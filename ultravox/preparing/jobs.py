@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ultravox.cli.value_checks import at_least, one_of
-from ultravox.data.conversations import read_clips, read_conversation
+from ultravox.data.conversations import read_clips, read_whole_conversation
 from ultravox.data.data_set import Row, SkippedRow
 from ultravox.data.opening import open_sets
 from ultravox.data.records import AUDIO_COLUMNS, TEXT_COLUMNS, column_name
@@ -75,7 +75,7 @@ def plain_columns(row: Row) -> Values:
             )
             values[name if name in _STANDARD_COLUMNS else by_name[name]] = value
     if entry.transcript_template or entry.user_template or entry.assistant_template or entry.system_prompt_template:
-        conversation = read_conversation(record, entry)
+        conversation = read_whole_conversation(record, entry)
         texts = [text.replace(TOKEN_BREAK, "") for text in conversation.transcripts or []]
         values |= {"text": texts[0] if len(texts) == 1 else texts} if texts else {}
         values["messages"] = [*conversation.turns, *filter(None, [conversation.reply])]
