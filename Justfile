@@ -12,6 +12,10 @@ test *args:
 test-xla *args:
     scripts/test-xla "$@"
 
+# Run the GPU tests and the GPU benchmark, into a folder
+test-gpu *args:
+    scripts/test-gpu "$@"
+
 # Run GGUF exports in llama.cpp
 test-gguf *args:
     scripts/test-gguf "$@"

@@ -8,17 +8,19 @@ from collections.abc import Iterator
 
 import torch
 
+from ultravox import UltravoxModel, UltravoxProcessor
 from ultravox.data.conversations import read_conversation
 from ultravox.data.opening import open_sets
 from ultravox.data.settings import DatasetArgs, SetChoice
-from ultravox.inference.chat_session import load_model
+from ultravox.runtime.hardware import choose_device, choose_dtype
 
 _BATCH_SIZE = 16
 
 
 @torch.no_grad()
 def reply_log_probabilities(source: str, manifest: str) -> Iterator[torch.Tensor]:
-    model, processor = load_model(source, "auto", "auto")
+    processor, place = UltravoxProcessor.from_pretrained(source), choose_device("auto")
+    model = UltravoxModel.from_pretrained(source, dtype=choose_dtype("auto", place), device_map=place)
     (data_set,), chat = open_sets([SetChoice(manifest)], [], DatasetArgs(), "test"), processor.chat
     rows = [read_conversation(row.record, row.entry) for row in data_set.sample(data_set.size)]
     for start in range(0, len(rows), _BATCH_SIZE):

@@ -15,6 +15,7 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 _SCRATCH = tempfile.TemporaryDirectory(prefix="ultravox-tests-")
 for _name in ("HF_DATASETS_CACHE", "HF_MODULES_CACHE"):
     os.environ[_name] = f"{_SCRATCH.name}/{_name}"
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{_SCRATCH.name}/compiled")  # pytest's workers share it
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
 
 
@@ -63,5 +64,6 @@ def log(caplog):
     """Also undoes an earlier test's `run_command`, which binds the log to that test's stderr."""
     logger = logging.getLogger("ultravox")
     logger.handlers, logger.propagate = [], True
+    logging.getLogger("torch.__trace").handlers = []  # with pytest's, torch.compile would write out all that it does
     caplog.set_level(logging.INFO, "ultravox")
     return caplog

@@ -101,9 +101,9 @@ def evaluate(**keys: Any) -> Scores:
     settings.output_dir = settings.output_dir or "runs/evaluation"
     if not _ran_on_new_ranks("evaluate", settings, "fsdp" if settings.use_fsdp else "auto"):
         with heavy_imports():
-            from ultravox.training import scoring
+            from ultravox.evaluation import run
 
-        scoring.evaluate(settings)
+        run.evaluate(settings)
     return read_results(Path(settings.output_dir).expanduser())
 
 

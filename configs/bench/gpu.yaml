@@ -1,5 +1,5 @@
 # Distillation with random weights in the shapes of Llama 3.1 8B and whisper-large-v3-turbo.
-# Needs one GPU, torch and transformers, and downloads nothing.
+# Needs one GPU, torch and transformers, and downloads nothing. QLoRA needs peft and bitsandbytes too.
 defaults:
   synthetic: true
   device: cuda
@@ -25,8 +25,12 @@ defaults:
     encoder_ffn_dim: 5120
 
 scenarios:
-  - {name: baseline, path: baseline}
-  - {name: fast}
-  - {name: fast in small passes, max_batch_tokens: 768}
-  - {name: fast uncached, cache: false}
-  - {name: fast compiled, torch_compile: true}
+  - {name: baseline, path: baseline, rows: 240}
+  - {name: baseline compiled, path: baseline, rows: 240, torch_compile: true}
+  - {name: fast, torch_compile: true}
+  - {name: fast uncached, torch_compile: true, cache: false, rows: 320}
+  - {name: fast eager, rows: 320}
+  - {name: QLoRA, qlora_rank: 16, rows: 160}
+  - {name: warm start, job: warm_start, rows: 320}
+  - {name: generation by transformers, path: baseline, job: generate, rows: 48}
+  - {name: generation, job: generate, rows: 96}

@@ -9,6 +9,7 @@ import yaml
 from tests import runs, tiny_models
 from ultravox import bench
 from ultravox.benchmark.matrix import read_scenarios
+from ultravox.benchmark.synthetic import run_synthetic
 
 
 def benchmarked(folder, rows, scenarios, **keys):
@@ -39,6 +40,9 @@ def test_both_paths_reach_the_same_loss_and_a_failure_is_a_row(rows, tmp_path):
     assert "absent.jsonl does not exist" in failed["error"]
     assert float(fast["final_loss"]) == pytest.approx(float(baseline["final_loss"]), abs=1e-4)
     assert all(float(fast[key]) > 0 for key in ("audio_seconds_per_second", "peak_memory_mb", "matmul_share"))
+    assert int(fast["operators_per_step"]) > 100 and int(fast["host_syncs_per_step"]) == 1 < int(
+        baseline["host_syncs_per_step"]
+    )
     assert "torch" in fast["versions"]
     assert "| tiny path=fast | ok |" in (tmp_path / "results.md").read_text()
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
@@ -55,25 +59,25 @@ print([run_synthetic(keys | {"cache": cache}, fast)["final_loss"] for fast, cach
 """
 
 
-def test_the_gpu_scenario_needs_no_data_library_and_its_paths_agree():
-    keys = read_scenarios(str(runs.ROOT / "configs/bench/gpu.yaml"))["fast"]
-    keys["text_config"] |= {
-        "hidden_size": 64,
-        "intermediate_size": 8,
-        "num_hidden_layers": 1,
-        "vocab_size": 99,
-        "initializer_range": 0.5,
-    }
+def tiny_gpu_scenario(name):
+    keys = read_scenarios(str(runs.ROOT / "configs/bench/gpu.yaml"))[name]
+    keys["text_config"] |= {"hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 99}
+    keys["text_config"] |= {"initializer_range": 0.5}
     keys["audio_config"] |= {"d_model": 40, "encoder_layers": 1, "encoder_ffn_dim": 8, "encoder_attention_heads": 2}
-    keys |= {
-        "device": "cpu",
-        "data_type": "float32",
-        "rows": 4,
-        "batch_size": 2,
-        "projector_hidden_size": 8,
-        "num_workers": 0,
-    }
+    keys |= {"device": "cpu", "data_type": "float32", "torch_compile": False, "num_workers": 0, "eval_max_tokens": 3}
     del keys["synthetic"]
+    return keys | {"rows": 4, "batch_size": 2, "projector_hidden_size": 8}
+
+
+@pytest.mark.parametrize("name", ["QLoRA", "warm start", "generation by transformers", "generation"])
+def test_the_other_jobs_of_the_gpu_scenario_run_on_a_cpu(name):
+    keys = tiny_gpu_scenario(name)
+    row = run_synthetic(keys, fast=keys.pop("path", "fast") == "fast")
+    assert row["samples_per_second"] > 0 and (row["final_loss"] is None) == name.startswith("generation")
+
+
+def test_the_gpu_scenario_needs_no_data_library_and_its_paths_agree():
+    keys = tiny_gpu_scenario("fast")
     result = subprocess.run(
         [sys.executable, "-c", WITH_ONLY_TORCH_AND_TRANSFORMERS, json.dumps(keys)], capture_output=True, text=True
     )

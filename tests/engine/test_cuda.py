@@ -1,4 +1,7 @@
-"""What only a GPU runs: the variable-length kernel, compiled layers, and running out of device memory."""
+"""What only a GPU runs: the variable-length kernel, Triton code, CUDA graphs, and running out of device memory."""
+
+import os
+import types
 
 import pytest
 import torch
@@ -9,29 +12,34 @@ from tests.publishing.test_export import exported
 from tests.recordings import read_rows
 from tests.training.objectives.test_exactness import SGD, assert_matches_reference, case_options
 from ultravox import infer
-from ultravox.engine.attention import CausalLayout, ChunkLayout
-from ultravox.engine.packing import Segment
+from ultravox.benchmark.dispatch_counts import counted_step
+from ultravox.cli.launcher import RENDEZVOUS_VARIABLE
+from ultravox.engine import reply_attention
+from ultravox.engine.attention import FlashAttention, Reach, attention_for
+from ultravox.engine.llm_families import FAMILIES
+from ultravox.engine.runner import on_device
+from ultravox.engine.segments import Segment, lay_out_segments
 from ultravox.model.input_errors import InputError
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-SEGMENTS = [Segment(0, 41), Segment(41, 150, 0, 41), Segment(191, 1, 0, 41), Segment(192, 70), Segment(262, 38, 0, 41)]
+SEGMENTS = [Segment(0, 41), Segment(41, 150, 0, 41), Segment(191, 1, 0, 41), Segment(192, 70), Segment(262, 30, 0, 41)]
+DENSE = [name for name, family in FAMILIES.items() if family.dense]
 
 
-@pytest.mark.parametrize("kind", ["causal", "window", "chunks"])
-def test_the_variable_length_kernel_matches_fp32_attention(kind):
+@pytest.mark.parametrize("reach", [Reach(True), Reach(True, window=7), Reach(False)], ids=str)
+def test_the_variable_length_kernel_matches_fp32_attention(reach):
     device, results = torch.device("cuda"), []
-    module = type("Layer", (), {"layer_idx": 0})
+    config = types.SimpleNamespace(num_attention_heads=4, head_dim=64)
+    segments = SEGMENTS if reach.causal else [Segment(one.start, one.length) for one in SEGMENTS]
+    layout = on_device(lay_out_segments(segments, 300, 1 if reach.causal else None), device)
     torch.manual_seed(0)
-    inputs = [
-        torch.randn(300, heads, 64, device=device).half() for heads in (4, *[4 if kind == "chunks" else 2] * 2, 4)
-    ]
+    inputs = [torch.randn(300, heads, 64, device=device).half() for heads in (4, *[2 if reach.causal else 4] * 2, 4)]
     for dtype in (torch.float16, torch.float32):
-        layout = CausalLayout(SEGMENTS, [7 if kind == "window" else None], device)
-        layout = ChunkLayout([segment.length for segment in SEGMENTS], None, device) if kind == "chunks" else layout
+        attention = attention_for(layout, reach, config, dtype)
+        assert isinstance(attention, FlashAttention) == (dtype == torch.float16)
         *tensors, upstream = (tensor.to(dtype).detach().requires_grad_() for tensor in inputs)
-        output = layout.attend(module, *tensors, 0.125, None)
-        assert ("Flash" in output.grad_fn.name()) == (dtype == torch.float16)
-        results.append([tensor.float() for tensor in (output, *torch.autograd.grad(output, tensors, upstream))])
+        output = attention.attend(*tensors, 0.125, None)[:292]  # the rest only fills up the shape
+        results.append([tensor.float() for tensor in (output, *torch.autograd.grad(output, tensors, upstream[:292]))])
     torch.testing.assert_close(*results, rtol=1e-2, atol=1e-2)
 
 
@@ -42,17 +50,59 @@ def test_fp32_matches_the_reference(family, varied_rows, tmp_path, monkeypatch):
     assert_matches_reference(runs.train(tmp_path / "run", varied_rows, **SGD, **options), varied_rows, options)
 
 
-@pytest.mark.parametrize(
-    "options", [{"data_type": "bfloat16"}, {"data_type": "float16"}, {"torch_compile": True}], ids=str
-)
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
-def test_16_bit_and_compiled_runs_follow_fp32_on_cpu(family, options, varied_rows, tmp_path):
-    shared = runs.LORA | runs.KL | {"text_model": tiny_models.llm(family), "val_sets": varied_rows, "lr": 1e-3}
-    exact = runs.train(tmp_path / "cpu", varied_rows, **shared)
-    fast = runs.train(tmp_path / "cuda", varied_rows, **shared, **options, device="cuda", num_workers=2, save_steps=2)
-    tolerance = 1e-3 if "torch_compile" in options else 0.05
-    for key in ("loss", "grad_norm", "val_loss"):
-        assert runs.figures(fast, key) == pytest.approx(runs.figures(exact, key), rel=tolerance)
+def test_compiled_fp32_matches_the_reference(varied_rows, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    options = case_options(tmp_path, "qwen2", "kl", "lora", "live") | {"device": "cuda", "torch_compile": True}
+    assert_matches_reference(runs.train(tmp_path / "run", varied_rows, **SGD, **options), varied_rows, options)
+
+
+COMPILED = {"data_type": "bfloat16", "torch_compile": True}
+SIXTEEN_BITS = {f"{name}-compiled": (name, COMPILED) for name in DENSE}
+SIXTEEN_BITS |= {
+    f"{name}-{kind}": (name, {"data_type": kind})
+    for name in ("llama", "gemma3_text")
+    for kind in ("bfloat16", "float16")
+}
+SIXTEEN_BITS |= {
+    "float16-compiled": ("llama", COMPILED | {"data_type": "float16"}),
+    "checkpointing-compiled": ("llama", COMPILED | {"gradient_checkpointing": True}),
+    "encoder-compiled": ("llama", COMPILED | runs.LORA),
+}
+
+
+@pytest.mark.parametrize("name", SIXTEEN_BITS)
+def test_16_bit_and_compiled_runs_follow_fp32_on_cpu(name, varied_rows, tmp_path):
+    family, options = SIXTEEN_BITS[name]
+    shared = runs.KL | {"text_model": tiny_models.llm(family), "text_model_lora_config": {"r": 2}, "lr": 1e-3}
+    exact = runs.train(
+        tmp_path / "cpu", varied_rows, **shared | {key: options[key] for key in runs.LORA.keys() & options}
+    )
+    with counted_step(4) as counts:
+        fast = runs.train(tmp_path / "cuda", varied_rows, **shared | options, device="cuda", num_workers=2)
+    for key in ("loss", "grad_norm"):
+        assert runs.figures(fast, key) == pytest.approx(runs.figures(exact, key), rel=0.05)
+    assert counts["host_syncs_per_step"] == 1
+    assert bool(runs.figures(fast, "compile_seconds")) == ("torch_compile" in options)
+
+
+def test_a_slurm_task_that_sees_one_gpu_trains_whatever_its_local_rank(rows, tmp_path):
+    rank = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2", "CUDA_VISIBLE_DEVICES": "0"}
+    loopback = {RENDEZVOUS_VARIABLE: f"file://{tmp_path}/rendezvous", "NCCL_SOCKET_IFNAME": "lo"}
+    words = runs.flags(tmp_path / "run", rows, device="cuda", backend="ddp", val_sets=rows, save_steps=2)
+    result = runs.command("train", *words, env=os.environ | rank | loopback)
+    assert result.returncode == 0, result.stderr
+    assert runs.logged_steps(tmp_path / "run") == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(("family", "compiles"), [*((name, False) for name in FAMILIES), ("llama", True)])
+def test_replayed_generation_gives_the_cpus_replies_as_the_cache_grows(family, compiles, rows, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setitem(reply_attention._COLUMN_STEP, "cuda", 16)
+    run = runs.train(tmp_path / "run", rows, text_model=tiny_models.llm(family), max_steps=1)
+    flags = ["--eval_max_tokens", "24", "--data_type", "float32"]
+    on_gpu = predicted(run, rows, tmp_path / "gpu", *flags, "--device", "cuda", "--torch_compile", str(compiles))
+    on_cpu = predicted(run, rows, tmp_path / "cpu", *flags, "--device", "cpu")
+    assert sum(ours == theirs for ours, theirs in zip(on_gpu, on_cpu, strict=True)) >= len(on_cpu) - 1  # a near tie
 
 
 def test_running_out_of_memory_gives_advice(rows, tmp_path):

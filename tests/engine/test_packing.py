@@ -1,9 +1,18 @@
+import types
+
 import numpy as np
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ultravox.data.tokenization import AUDIO_ID, TokenSequence
+from ultravox.engine.attention import Reach, attention_for
+from ultravox.engine.audio_packing import AudioPacker
+from ultravox.engine.packing import pack, shared_prefixes
 from ultravox.training.batching.batches import Collator, Example
+
+CONFIG = types.SimpleNamespace(num_attention_heads=1, head_dim=8)
+PACKER = AudioPacker(CONFIG, stack_factor=8)
 
 
 @st.composite
@@ -15,26 +24,36 @@ def examples(draw):
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)
-@given(st.lists(examples(), min_size=1, max_size=7), st.sampled_from([1, 8]))
-def test_each_predicting_token_sees_exactly_its_own_row(batch, multiple):
-    layout = Collator(packed=True, multiple_of=multiple).lay_out([example.student for example in batch])
-    ids = layout.ids[0].numpy().copy()
+@given(st.lists(examples(), min_size=1, max_size=7), st.booleans(), st.sampled_from([None, 3]))
+def test_each_predicting_token_sees_exactly_its_own_row(batch, fixed_shapes, window):
+    rows = [example.student for example in batch]
+    layout, _ = pack(rows, shared_prefixes([row.inputs for row in rows]), fixed_shapes)
+    ids, ragged = layout.ids[0].numpy().copy(), layout.segments.ragged
     ids[layout.audio_at] = AUDIO_ID
-    assert len(ids) % multiple == 0
+    assert len(ids) % (16 if fixed_shapes else 1) == 0
+    assert set(layout.predict_at.tolist()) <= set(layout.wanted.tolist()) and layout.wanted.unique().numel() == len(
+        layout.wanted
+    )
+    # With equal scores and a value for each token, an output shows which tokens were attended to, and how often.
+    attention = attention_for(layout.segments, Reach(True, window), CONFIG, torch.float32)
+    values = torch.eye(len(ids))[:, None]
+    weights = attention.attend(values * 0, values * 0, values, 1.0, None)[:, 0]
     places = iter(layout.predict_at.tolist())
-    for row in (example.student for example in batch):
+    for row in rows:
         for target in row.targets:
             place = next(places)
-            keys = next(s for s in layout.segments if s.start <= place < s.start + s.length).keys()
-            seen = keys[keys <= place]
+            segment = int((ragged.query_bounds <= place).sum()) - 1
+            keys = ragged.keys[ragged.key_bounds[segment] : ragged.key_bounds[segment + 1]]
+            seen = keys[keys <= place].numpy()
             assert ids[seen].tolist() == row.ids[:target].tolist()
             assert layout.positions[0, seen].tolist() == list(range(target))
+            torch.testing.assert_close(weights[place], values[seen[-(window or target) :], 0].mean(0))
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.lists(examples(), max_size=9), st.integers(1, 40), st.booleans())
 def test_passes_keep_every_row_and_the_token_limit(batch, limit, packed):
-    collator = Collator(packed, max_tokens=limit)
+    collator = Collator(packed, PACKER, max_tokens=limit)
     groups = collator.split(batch)
     assert sorted(id(example) for group in groups for example in group) == sorted(map(id, batch))
     assert all(len(group) == 1 or collator.micro_batch(group).student.ids.numel() <= limit for group in groups)
@@ -42,4 +61,4 @@ def test_passes_keep_every_row_and_the_token_limit(batch, limit, packed):
 
 def test_a_shared_prompt_is_packed_once():
     row = TokenSequence(np.array([5] * 30 + [AUDIO_ID, 7, 2]), np.array([0] * 31 + [1, 2]))
-    assert Collator(packed=True).lay_out([row] * 8).ids.numel() == 30 + 8 * 2
+    assert Collator(True, PACKER).lay_out([row] * 8).ids.numel() == 30 + 8 * 2

@@ -12,6 +12,7 @@ import transformers
 from tests import runs, tiny_models
 from tests.recordings import read_rows, spoken_rows, write_rows
 from ultravox import evaluate
+from ultravox.engine.runner import ModelRunner
 from ultravox.inference.chat_session import ChatSession
 from ultravox.model.input_errors import InputError
 from ultravox.model.waveforms import read_audio
@@ -133,7 +134,7 @@ def test_the_loop_guard_is_saved_with_the_model_and_applies_everywhere(family, r
         (found,) = predicted(run, endless, tmp_path, "--eval_max_tokens", 60, *flags)
         assert found["prediction"] == pipe(clip, max_new_tokens=60, **options)
         assert (found["prediction"] == "go up", found["message"]["finish_reason"]) == (guarded, "length")
-    session = ChatSession(pipe.model, pipe.processor)
+    session = ChatSession(ModelRunner(pipe.model), pipe.processor)
     assert "".join(session.reply(None, [read_audio(clip)])) == "go up"
 
 

@@ -41,6 +41,7 @@ def test_infer_prints_the_reply_and_refuses_a_prompt_without_its_clip(overfitted
 def test_sampling_options_apply(ask):
     hot = ["--prompt", "go", "--max_new_tokens", 12, "--temperature", 5]
     assert ask(*hot, "--seed", 1) == ask(*hot, "--seed", 1) != ask(*hot, "--seed", 2)
+    assert ask(*hot[:-2], "--repetition_penalty", 1e3) != ask(*hot[:-2], "--repetition_penalty", 0.01)
     assert ask(*hot, "--top_k", 1) == ask(*hot, "--top_p", 0.001) == ask(*hot[:-2])
 
 
@@ -50,7 +51,7 @@ def test_chat_takes_a_turn_for_each_line(overfitted, ask, monkeypatch):
     assert ask("--chat").splitlines() == [first_text, second_text]
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma2", "gpt_neox"])
 def test_a_chat_gives_the_replies_of_the_whole_conversation_read_afresh(family, rows, tmp_path):
     run = runs.train(tmp_path, rows, text_model=tiny_models.llm(family), do_train=False)
     session, clips = ChatSession(*load_model(str(run), "cpu", "float32"), "go"), []
@@ -65,9 +66,11 @@ def test_a_chat_gives_the_replies_of_the_whole_conversation_read_afresh(family, 
         assert "".join(session.reply(prompt, heard, max_new_tokens=6)) == wanted
 
 
-def test_a_later_turn_reads_only_its_own_tokens(overfitted):
-    session, lengths = ChatSession(*load_model(str(overfitted[0]), "cpu", "float32"), "go " * 100), []
-    session.model.language_model.model.norm.register_forward_hook(
+@pytest.mark.parametrize("family", ["gemma3_text", "gpt_neox"])
+def test_a_later_turn_reads_only_its_own_tokens(family, rows, tmp_path):
+    run = runs.train(tmp_path, rows, text_model=tiny_models.llm(family), do_train=False)
+    session, lengths = ChatSession(*load_model(str(run), "cpu", "float32"), "go " * 100), []
+    session.model.language_model.base_model.layers[-1].register_forward_hook(
         lambda _, inputs, __: lengths.append(inputs[0].shape[1])
     )
     for _ in range(2):

@@ -1,5 +1,6 @@
 """A scenario on real backbones and data, given by the keys of `train`."""
 
+import dataclasses
 import json
 import tempfile
 from pathlib import Path
@@ -8,15 +9,18 @@ from typing import Any
 import torch
 
 from ultravox.benchmark.baseline import BaselineRoot, time_baseline
+from ultravox.benchmark.dispatch_counts import counted_step
 from ultravox.benchmark.stock_qlora import stock_qlora_root
 from ultravox.benchmark.timeline import Timeline, figures, operations_per_row
 from ultravox.cli.layered_settings import over_files
 from ultravox.cli.typed_values import convert
+from ultravox.engine.runner import audio_packer
 from ultravox.engine.sharding import build_mesh
 from ultravox.evaluation.history import METRICS_FILE
 from ultravox.model.input_errors import InputError
 from ultravox.model.quantized_layers import NF4, QAT
 from ultravox.runtime.ranks import Ranks
+from ultravox.training.batching.batches import Collator
 from ultravox.training.run import train
 from ultravox.training.setup.assembly import assemble
 from ultravox.training.setup.model_sizes import empty_model
@@ -50,11 +54,15 @@ def _time_plain(settings: TrainSettings, prepared: Preparation, ranks: Ranks) ->
         stock_qlora_root(settings, prepared.setup, ranks.device, mesh)
         if mode == NF4
         else assemble(settings, prepared.setup, ranks.device, mesh, BaselineRoot)[0]
-    ).train()
+    )
+    if settings.torch_compile:
+        root.compile_layers()
     if ranks.size > 1 and not sharded:
         root = torch.nn.parallel.DistributedDataParallel(root)
+    unpacked = audio_packer(prepared.setup.config, ranks.device, packed=False)
+    maker = dataclasses.replace(prepared.maker, collator=Collator(False, unpacked))
     batches = (
-        [prepared.maker.example(row) for row in mix.rows(step)[ranks.rank :: ranks.size]]
+        [maker.example(row) for row in mix.rows(step)[ranks.rank :: ranks.size]]
         for step in range(prepared.schedule.steps)
         if len(mix.draws(step)) >= ranks.size
     )
@@ -67,12 +75,14 @@ def run_recorded(keys: dict[str, Any], fast: bool) -> dict[str, Any]:
     settings.check()
     if settings.warms_up:
         raise InputError("bench times normal steps. Set alignment_config.steps to 0.")
+    settings.torch_compile = settings.torch_compile if fast else bool(settings.torch_compile)
     ranks = join(settings)
     prepared = prepare(settings, ranks)
-    timeline, cached = _time_fast(settings, ranks) if fast else (_time_plain(settings, prepared, ranks), False)
+    with counted_step(prepared.schedule.steps) as counts:
+        timeline, cached = _time_fast(settings, ranks) if fast else (_time_plain(settings, prepared, ranks), False)
     model, mix = empty_model(prepared.setup.config), prepared.mix
     assert mix is not None
     mark_trainable(model, settings)
     examples = [[prepared.maker.example(row) for row in mix.rows(step)] for step in range(min(8, mix.steps_per_epoch))]
     operations = sum(operations_per_row(model, batch, cached) for batch in examples) / len(examples)
-    return figures(timeline, mix.steps_per_epoch, operations, model.dtype, ranks)
+    return figures(timeline, mix.steps_per_epoch, operations, model.dtype, ranks) | counts

@@ -40,7 +40,7 @@ def stock_qlora_root(
     mark_trainable(model, settings)
     root = BaselineRoot(model, temperature=settings.loss_config.kl_temperature)
     if settings.gradient_checkpointing:
-        llm.activation_checkpointing_enable({"use_reentrant": False})
+        root.recompute_layers()
     if mesh is not None:
         shard(root, mesh)
     set_starting_values(root, {}, settings.seed)

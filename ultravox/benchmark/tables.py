@@ -21,6 +21,9 @@ _SHOWN = {
     "peak_reserved_mb": ("Reserved MiB", ".0f"),
     "final_loss": ("Final loss", ".4f"),
     "matmul_share": ("Share of matmul rate", ".0%"),
+    "compile_seconds": ("Compiling, s", ".0f"),
+    "operators_per_step": ("Operators a step", ".0f"),
+    "host_syncs_per_step": ("Host syncs a step", ".0f"),
 }
 _COLUMNS = [*_SHOWN, "path", "hardware", "versions", "error", "keys"]
 

@@ -47,6 +47,10 @@ def _flag_types(settings: Any, prefix: str = "") -> dict[str, Any]:
     return names
 
 
+def _unsets(word: str, kind: Any) -> bool:
+    return word == "null" or (kind == bool | None and word.lower() == "auto")
+
+
 def _nested(dotted: str, value: Any) -> dict[str, Any]:
     key, _, rest = dotted.partition(".")
     return {key: _nested(rest, value) if rest else value}
@@ -70,7 +74,7 @@ def read_flags(settings_class: Any, argv: Sequence[str], program: str, descripti
     words: list[str] = []
     cleared: list[str] = []
     for word, following in zip(argv, [*argv[1:], "--"], strict=False):
-        if word == "null" and words and words[-1][2:] in known and words[-1].startswith("--"):
+        if words and words[-1].startswith("--") and words[-1][2:] in known and _unsets(word, known[words[-1][2:]]):
             cleared.append(words.pop()[2:])  # simple-parsing would read it as a number
             given.pop()
             continue
@@ -80,7 +84,7 @@ def read_flags(settings_class: Any, argv: Sequence[str], program: str, descripti
             if name not in (*known, "config_path", "help"):
                 convert(_nested(name, word), settings_class)  # names the nearest key
                 raise InputError(f"Unknown flag '--{name}'. {suggestion(name, known)}")
-            if value == "null":
+            if _unsets(value, known.get(name)):
                 cleared.append(name)
                 continue
             given.append(name)

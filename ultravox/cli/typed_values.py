@@ -31,6 +31,8 @@ def convert(value: Any, hint: Any, key: str = "") -> Any:
     if origin in (typing.Union, types.UnionType):
         if type(None) in members and (value is None or value in ("null", "None", "")):
             return None
+        if hint == bool | None and str(value).strip().lower() == "auto":
+            return None
         return convert(value, members[0], key)
     if origin in (list, Sequence):
         items = [] if value is None else value if isinstance(value, list) else [value]

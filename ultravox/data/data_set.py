@@ -1,5 +1,8 @@
 """A source together with the templates and limits under which a run uses it."""
 
+import dataclasses
+import hashlib
+import json
 from dataclasses import dataclass
 
 from ultravox.data.records import Record, Source
@@ -47,6 +50,13 @@ class DataSet:
     def row(self, index: int, seed: tuple[int, ...] = (), pass_number: int = 0) -> Row:
         record = self.source.record(index)
         return Row(record, self.entry, self.loss_function, self.max_seconds, (*seed, index), pass_number)
+
+    def identity(self) -> str:
+        """Changes whenever the rows or their templates do."""
+        templates = dataclasses.asdict(dataclasses.replace(self.entry, name="", path=None, eval_config=None))
+        described = json.dumps([self.source.fingerprint, templates], sort_keys=True, default=str)
+        digest = hashlib.sha256(described.encode()).hexdigest()[:12]
+        return f"{self.size} rows with checksum {digest}, weight {self.weight:g}, {self.loss_function}"
 
     def sample(self, count: int) -> list[Row]:
         """Up to `count` rows: spread evenly, or from the start of a stream."""

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import itertools
 import logging
 import multiprocessing
@@ -34,6 +35,7 @@ def _serve(function: Callable[[Any], Any], connection: socket.socket, parent: in
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
     exit_with_parent(parent)
+    gc.freeze()  # freeing a GPU tensor of the parent would crash a forked process
     torch.set_num_threads(1)
     with contextlib.suppress(EOFError, ConnectionError), connection.makefile("rwb") as stream:
         while True:

@@ -1,179 +1,166 @@
-"""Attention over a packed sequence, registered with transformers so that the stock layers call it."""
+"""Attention over a packed sequence, registered with transformers so that the stock layers call it.
 
-import functools
+A layer is given an object whose `attend` takes (tokens, heads, head width) and holds only tensors and constants, so
+that one compiled graph serves every layer.
+"""
+
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
 
-from ultravox.engine.cpu_shapes import in_few_shapes, plans_each_shape
-from ultravox.engine.packing import Segment
-from ultravox.model.audio_encoders import latency_mask
+from ultravox.engine.flash_attention import flash, has_flash_kernel
+from ultravox.engine.llm_families import head_width
+from ultravox.engine.segments import Lanes, Ragged, SegmentLayout, Selection
 
 PACKED_ATTENTION = "ultravox_packed"
-# Segments share a padded batch while they are at least this share of its longest.
-_GROUP_LENGTH_SHARE = 0.75
-_GROUP_LENGTH_STEP = 16
-# Past this many keys, a stored score matrix costs more memory than explicit products save time.
-_MAX_EXPLICIT_KEYS = 512
-
-
-def _has_flash_kernel(query: torch.Tensor) -> bool:
-    if not query.is_cuda or query.dtype == torch.float32 or query.shape[-1] > 256 or query.shape[-1] % 8:
-        return False
-    return torch.cuda.get_device_capability(query.device)[0] >= 8
-
-
-def _boundaries(lengths: list[int], device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)).to(device, non_blocking=True)
-
-
-def _flash(
-    tensors: tuple[torch.Tensor, ...], bounds: tuple[Any, ...], scale: float, causal: bool, window: int | None
-) -> torch.Tensor:
-    # The kernel behind torch.nn.attention.varlen, whose own arguments differ between torch releases.
-    limits = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-    return torch.ops.aten._flash_attention_forward(*tensors, *bounds, 0.0, causal, False, scale=scale, **limits)[0]
+# Past this many scores, storing them costs more memory than explicit products save time.
+_MAX_EXPLICIT_SCORES = {"with gradients": 1 << 22, "without": 1 << 25}
 
 
 @dataclass(frozen=True)
-class _Group:
-    """Segments of similar length, as a padded batch of indices into the packed sequence."""
+class Reach:
+    """How far a token sees. Without `causal`, that is all of its segment, or up to the end of its `block`."""
 
-    queries: torch.Tensor  # (segments, queries)
-    keys: torch.Tensor  # (segments, keys)
-    distance: torch.Tensor  # (segments, 1, queries, keys): how far each key lies before each query
-
-
-class CausalLayout:
-    """Each segment attends to its prefix and, causally, to itself. `windows` holds each layer's sliding window."""
-
-    def __init__(self, segments: list[Segment], windows: list[int | None], device: torch.device) -> None:
-        self.segments, self.windows, self.device = segments, windows, device
-        self._masks: dict[Any, list[torch.Tensor]] = {}
-        self._length_step = 1
-
-    def _tensor(self, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(self.device, non_blocking=True)
-
-    @functools.cached_property
-    def _ragged(self) -> tuple[torch.Tensor, tuple[Any, ...]]:
-        queries = [segment.length for segment in self.segments]
-        keys = [segment.keys() for segment in self.segments]
-        counts = [len(indices) for indices in keys]
-        bounds = (_boundaries(queries, self.device), _boundaries(counts, self.device), max(queries), max(counts))
-        return self._tensor(np.concatenate(keys)), bounds
-
-    @functools.cached_property
-    def _padded(self) -> tuple[list[_Group], torch.Tensor]:
-        """The groups, and where each packed token lies in their concatenated outputs."""
-        pending = sorted(self.segments, key=lambda segment: -segment.length)
-        groups, places, offset = [], np.zeros(sum(segment.length for segment in pending), np.int64), 0
-        while pending:
-            shortest = _GROUP_LENGTH_SHARE * pending[0].length - (self._length_step - 1)
-            members = [segment for segment in pending if segment.length >= shortest]
-            pending = pending[len(members) :]
-            longest = members[0].length + -members[0].length % self._length_step
-            key_count = longest + max(segment.prefix_length for segment in members)
-            # Padding repeats a segment's last query, and its keys lie in that query's future.
-            steps = np.minimum(np.arange(longest), [[segment.length - 1] for segment in members])
-            keys = np.stack([np.resize(segment.keys(), key_count) for segment in members])
-            distance = (steps + [[segment.prefix_length] for segment in members])[:, :, None] - np.arange(key_count)
-            queries = steps + [[segment.start] for segment in members]
-            groups.append(_Group(self._tensor(queries), self._tensor(keys), self._tensor(distance[:, None])))
-            for segment in members:
-                places[segment.start : segment.start + segment.length] = offset + np.arange(segment.length)
-                offset += longest
-        return groups, self._tensor(places)
-
-    def _masks_for(self, window: int | None, dtype: torch.dtype) -> list[torch.Tensor]:
-        if (window, dtype) not in self._masks:
-            hidden = [(group.distance < 0) | (group.distance >= (window or 2**62)) for group in self._padded[0]]
-            self._masks[window, dtype] = [mask.to(dtype) * torch.finfo(dtype).min for mask in hidden]
-        return self._masks[window, dtype]
-
-    def attend(
-        self, module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, cap: float | None
-    ) -> torch.Tensor:
-        window = self.windows[module.layer_idx]
-        if cap is None and _has_flash_kernel(query):
-            keys, bounds = self._ragged
-            return _flash((query, key.index_select(0, keys), value.index_select(0, keys)), bounds, scale, True, window)
-        self._length_step = _GROUP_LENGTH_STEP if plans_each_shape(query) else 1
-        groups, places = self._padded
-        sizes = [group.keys.numel() for group in groups]
-        # One gather for all groups, as the backward of each one fills a tensor of the whole sequence's size.
-        all_keys = torch.cat([group.keys.flatten() for group in groups])
-        all_queries = torch.cat([group.queries.flatten() for group in groups])
-        queries = query.index_select(0, all_queries).split([group.queries.numel() for group in groups])
-        keys_by_group, values = (tensor.index_select(0, all_keys).split(sizes) for tensor in (key, value))
-        outputs = []
-        for group, mask, *tensors in zip(
-            groups, self._masks_for(window, query.dtype), queries, keys_by_group, values, strict=True
-        ):
-            batched = [tensor.unflatten(0, (len(group.keys), -1)).transpose(1, 2) for tensor in tensors]
-            outputs.append(_masked_attention(batched, mask, scale, cap).transpose(1, 2).flatten(0, 1))
-        return torch.cat(outputs).index_select(0, places)
+    causal: bool
+    window: int | None = None
+    block: int | None = None
 
 
-def _masked_attention(tensors: list[torch.Tensor], mask: torch.Tensor, scale: float, cap: float | None) -> torch.Tensor:
-    query, key, value = tensors
-    # On a CPU the fused 16-bit kernel's backward is several times slower than explicit products.
-    if cap is None and not (plans_each_shape(query) and key.shape[2] <= _MAX_EXPLICIT_KEYS):
-        return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
-    return explicit_attention(tensors, mask, scale, cap)
+class _Select(torch.autograd.Function):
+    """Its gradient is a gather too. torch's would be a scatter, which adds in no fixed order once compiled."""
+
+    @staticmethod
+    def forward(ctx: Any, items: torch.Tensor, sources: torch.Tensor, slots: torch.Tensor, chosen: torch.Tensor) -> Any:
+        ctx.save_for_backward(slots, chosen)
+        return items[sources]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> Any:
+        slots, chosen = ctx.saved_tensors
+        return upstream.flatten(0, -3)[slots] * chosen[..., None, None], None, None, None
 
 
-def explicit_attention(
-    tensors: list[torch.Tensor], mask: torch.Tensor, scale: float, cap: float | None
+def _selected(tokens: torch.Tensor, selection: Selection) -> torch.Tensor:
+    return _Select.apply(tokens, selection.sources, selection.slots, selection.chosen)
+
+
+class _Unselect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, lanes: torch.Tensor, slots: torch.Tensor, sources: torch.Tensor, filled: torch.Tensor) -> Any:
+        ctx.save_for_backward(sources, filled)
+        return lanes.flatten(0, 1)[slots]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> Any:
+        sources, filled = ctx.saved_tensors
+        return upstream[sources] * filled[..., None, None], None, None, None
+
+
+def masked_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor,
+    scale: float,
+    cap: float | None,
+    explicit: bool = False,
 ) -> torch.Tensor:
-    query, key, value = tensors  # (segments, heads, tokens, head width)
-    # Query heads that share a key head are stacked, so keys are not repeated.
-    scores = (query * scale).reshape(*key.shape[:2], -1, query.shape[3]) @ key.transpose(2, 3)
+    """(batch, heads, tokens, head width) each."""
+    groups = query.shape[1] // key.shape[1]
+    if cap is None and not explicit:
+        return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=groups > 1)
+    # Query heads that share a key head are stacked, so that no key is copied.
+    scores = (query * scale).unflatten(1, (-1, groups)).flatten(2, 3) @ key.transpose(2, 3)
     if cap is not None:
         scores = torch.tanh(scores / cap) * cap
-    weights = (scores.view(*query.shape[:3], -1) + mask).softmax(-1, dtype=torch.float32).to(value.dtype)
-    return (weights.view(scores.shape) @ value).view(*query.shape[:3], -1)
+    weights = (scores.unflatten(2, (groups, -1)) + mask[:, None]).softmax(-1, dtype=torch.float32).to(value.dtype)
+    return (weights.flatten(2, 3) @ value).unflatten(2, (groups, -1)).flatten(1, 2)
 
 
-def _attend_in_few_shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    """On a CPU, explicit 16-bit products run at twice the speed of the fused kernel."""
-    frames = query.shape[2]
-    query, key, value = (in_few_shapes(tensor, dim=2) for tensor in (query, key, value))
-    scores = query @ key.transpose(2, 3)
-    scores[..., frames:] = -torch.inf
-    return (scores.softmax(-1) @ value)[:, :, :frames]
+@dataclass(frozen=True)
+class LaneAttention:
+    own: Selection
+    shared: Selection | None
+    mask: torch.Tensor  # (lanes, 1, length, shared + length)
+    explicit: bool
 
-
-class ChunkLayout:
-    """Each chunk of audio frames attends to itself alone."""
-
-    def __init__(self, lengths: list[int], latency_block_size: int | None, device: torch.device) -> None:
-        self.lengths, self.latency_block_size = lengths, latency_block_size
-        bounds = _boundaries(lengths, device)
-        self._bounds = (bounds, bounds, max(lengths), max(lengths))
+    def _keys(self, tokens: torch.Tensor) -> torch.Tensor:
+        own = _selected(tokens, self.own)
+        if self.shared is not None:
+            own = torch.cat([_selected(tokens, self.shared).expand(own.shape[0], -1, -1, -1), own], 1)
+        return own.transpose(1, 2)
 
     def attend(
-        self, module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, cap: float | None
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, cap: float | None
     ) -> torch.Tensor:
-        if self.latency_block_size is None and _has_flash_kernel(query):
-            return _flash((query, key, value), self._bounds, scale, False, None)
-        outputs = []
-        for chunk in zip(*(tensor.split(self.lengths) for tensor in (query, key, value)), strict=True):
-            mask = self.latency_block_size and latency_mask(len(chunk[0]), self.latency_block_size, query.device)
-            one_query, one_key, one_value = (tensor.transpose(0, 1)[None] for tensor in chunk)
-            if mask is None and plans_each_shape(query) and not query.requires_grad:
-                attended = _attend_in_few_shapes(one_query * scale, one_key, one_value)
-            else:
-                attended = F.scaled_dot_product_attention(one_query, one_key, one_value, mask, scale=scale)  # type: ignore[arg-type]
-            outputs.append(attended[0].transpose(0, 1))
-        return torch.cat(outputs)
+        tensors = _selected(query, self.own).transpose(1, 2), self._keys(key), self._keys(value)
+        lanes = masked_attention(*tensors, self.mask, scale, cap, self.explicit)
+        return _Unselect.apply(lanes.transpose(1, 2), self.own.slots, self.own.sources, self.own.filled)
 
 
-@torch.compiler.disable
+class _Repeat(torch.autograd.Function):
+    """A prefix's gradient is the sum over its rows, which 16 bits would round away."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: torch.Tensor, keys: torch.Tensor) -> Any:
+        ctx.save_for_backward(keys)
+        ctx.shape = tokens.shape
+        return tokens.index_select(0, keys)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> Any:
+        (keys,) = ctx.saved_tensors
+        total = upstream.new_zeros(ctx.shape, dtype=torch.float32).index_add(0, keys, upstream.float())
+        return total.to(upstream.dtype), None
+
+
+@dataclass(frozen=True)
+class FlashAttention:
+    ragged: Ragged
+    reach: Reach
+
+    def attend(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, cap: float | None
+    ) -> torch.Tensor:
+        ragged = self.ragged
+        if ragged.keys is not None:
+            key, value = _Repeat.apply(key, ragged.keys), _Repeat.apply(value, ragged.keys)
+        bounds = ragged.query_bounds, ragged.key_bounds, ragged.longest
+        tensors = query.contiguous(), key.contiguous(), value.contiguous()
+        return flash(*tensors, *bounds, scale, self.reach.causal, self.reach.window or 0)
+
+
+def additive_mask(seen: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.full_like(seen, torch.finfo(dtype).min, dtype=dtype).masked_fill_(seen, 0)
+
+
+def _mask(lanes: Lanes, reach: Reach, dtype: torch.dtype) -> torch.Tensor:
+    (segment, prefix, position), (key_segment, key_position) = lanes.queries[..., None], lanes.keys[:, :, None]
+    seen = (key_segment == segment) | (key_segment == prefix) if lanes.shared else key_segment == segment
+    if reach.causal:
+        seen &= key_position <= position
+    if reach.window:
+        seen &= key_position > position - reach.window
+    if reach.block:
+        seen &= key_position // reach.block <= position // reach.block
+    return additive_mask(seen, dtype)[:, None]
+
+
+def attention_for(layout: SegmentLayout, reach: Reach, config: Any, dtype: torch.dtype) -> Any:
+    """`layout` is on the device, and `config` is that of the layers."""
+    lanes, heads = layout.lanes, config.num_attention_heads
+    device, needs_mask = lanes.keys.device, reach.block or getattr(config, "attn_logit_softcapping", None)
+    if has_flash_kernel(device, dtype, head_width(config)) and not needs_mask:
+        return FlashAttention(layout.ragged, reach)
+    mask = _mask(lanes, reach, dtype)
+    # On a CPU, explicit 16-bit products are twice as fast as the fused kernel, and several times in the backward pass.
+    fits = mask.numel() * heads <= _MAX_EXPLICIT_SCORES["with gradients" if torch.is_grad_enabled() else "without"]
+    return LaneAttention(lanes.own, lanes.shared, mask, device.type == "cpu" and dtype != torch.float32 and fits)
+
+
 def packed_attention(
     module: Any,
     query: torch.Tensor,
@@ -181,7 +168,7 @@ def packed_attention(
     value: torch.Tensor,
     attention_mask: Any,
     *,
-    packed_layout: Any,
+    packed: Any,
     scaling: float,
     softcap: float | None = None,
     **_: Any,
@@ -189,8 +176,10 @@ def packed_attention(
     """(1, heads, tokens, head width) each -> (1, tokens, heads, head width)."""
     # Under autocast, rotary embeddings leave queries and keys wider than values.
     query, key, value = (tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
+    if not torch.is_autocast_enabled(query.device.type):
+        return packed.attend(query, key, value, scaling, softcap)[None], None
     with torch.autocast(query.device.type, enabled=False):
-        return packed_layout.attend(module, query, key, value, scaling, softcap)[None], None
+        return packed.attend(query, key, value, scaling, softcap)[None], None
 
 
 transformers.AttentionInterface.register(PACKED_ATTENTION, packed_attention)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import transformers
 
 from ultravox.model.call_constraint import CallConstraint
 from ultravox.model.loop_guard import LoopGuard
@@ -18,26 +19,32 @@ class Decoding:
     temperature: float = 0.0
     seeds: tuple[tuple[int, ...], ...] = ()
     constraint: CallConstraint | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    repetition_penalty: float | None = None
+    loop_guard_tokens: int | None = None  # None: the model's own
 
 
 class _RowSampler:
     """A logits processor whose highest score is a sample: the Gumbel-max trick, with a generator for each row."""
 
     def __init__(self, decoding: Decoding, device: torch.device) -> None:
-        self.temperature = decoding.temperature
+        self.temperature, self.cuts = decoding.temperature, transformers.LogitsProcessorList()
+        self.cuts += [transformers.TopKLogitsWarper(decoding.top_k)] if decoding.top_k else []
+        self.cuts += [transformers.TopPLogitsWarper(decoding.top_p)] if decoding.top_p else []
         numbers = (int(np.random.SeedSequence(seed).generate_state(1)[0]) for seed in decoding.seeds)
         self.generators = [torch.Generator(device).manual_seed(number) for number in numbers if self.temperature]
 
     def keep(self, places: list[int]) -> None:
         self.generators = [self.generators[place] for place in places] if self.temperature else []
 
-    def __call__(self, _ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         if not self.temperature:
             return scores
         noise = [
             row.float().clone().exponential_(generator=own) for row, own in zip(scores, self.generators, strict=True)
         ]
-        return scores.float() / self.temperature - torch.stack(noise).log()
+        return self.cuts(ids, scores.float() / self.temperature) - torch.stack(noise).log()
 
 
 class TokenChooser:
@@ -48,7 +55,10 @@ class TokenChooser:
 
     def __init__(self, decoding: Decoding, model: UltravoxModel, device: torch.device, prompt_length: int = 0) -> None:
         self.prompt_length, self.constraint = prompt_length, decoding.constraint
-        self.guard = LoopGuard(model.config.loop_guard_tokens, model.stop_ids[0])
+        guard = model.config.loop_guard_tokens if decoding.loop_guard_tokens is None else decoding.loop_guard_tokens
+        self.guard = LoopGuard(guard, next(iter(model.stop_ids), 0))
+        penalty = decoding.repetition_penalty
+        self.penalty = penalty and transformers.RepetitionPenaltyLogitsProcessor(float(penalty))
         self.sampler = _RowSampler(decoding, device)
 
     def keep(self, places: list[int]) -> None:
@@ -59,5 +69,6 @@ class TokenChooser:
 
     def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         written = ids[:, self.prompt_length :]
+        scores = self.penalty(ids, scores) if self.penalty else scores
         scores = self.constraint(written, scores) if self.constraint else scores
         return self.sampler(written, self.guard(written, scores))

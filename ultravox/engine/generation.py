@@ -1,83 +1,139 @@
-"""Generates a batch of replies with a training root, which may be sharded.
-
-On the packed forward the shared prompt is read once, nothing is padded, and a row leaves the batch when it ends.
-"""
+"""Generates a batch of replies with a runner, which may be sharded. Every command that answers audio calls this."""
 
 import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+import transformers
 
-from ultravox.data.tokenization import AUDIO_ID, LOSS, TokenSequence
 from ultravox.engine.decoding import Decoding, TokenChooser
-from ultravox.engine.reply_attention import ReplyLayout
+from ultravox.engine.llm_families import is_dense
+from ultravox.engine.prompts import Memory, Prompts, embed, read_on, read_prompts
+from ultravox.engine.replayed_step import ReplayedStep
+from ultravox.engine.reply_attention import ReplyCache
+from ultravox.engine.runner import ModelRunner
 from ultravox.model.rounded_layers import rounding_once
 from ultravox.runtime.ranks import Ranks
-from ultravox.training.batching.batches import AudioChunk, Collator
-from ultravox.training.objectives.root import TrainingRoot
 
 # Dropping rows copies the cache, so ended rows ride along until they are this share of the batch.
 _ENDED_SHARE = 0.125
 
 
-def _prompts(inputs: Any) -> tuple[list[TokenSequence], list[AudioChunk]]:
-    """The processor's padded output as rows that each predict one token."""
-    ids, chunks = inputs["input_ids"].numpy().copy(), []
-    if "audio_values" in inputs:
-        columns = ("audio_values", "audio_lens", "audio_token_start_idx", "audio_token_len")
-        owners = torch.repeat_interleave(inputs["audio_batch_size"])
-        for row, values, length, start, count in zip(owners, *(inputs[name] for name in columns), strict=True):
-            ids[row, start : start + count] = AUDIO_ID
-            chunks.append(AudioChunk(values[:, :length]))
-    rows = [np.append(row[mask], 0) for row, mask in zip(ids, inputs["attention_mask"].bool().numpy(), strict=True)]
-    return [TokenSequence(row, np.append(np.zeros(len(row) - 1, np.int8), LOSS)) for row in rows], chunks
+@dataclass(frozen=True)
+class Dialogue:
+    """For a batch of one row. `listener` hears each token, and returns whether to stop. `memory` is updated."""
+
+    memory: Memory
+    listener: Callable[[int], bool]
 
 
-def _generate_packed(root: TrainingRoot, lockstep: Ranks | None, inputs: Any, decoding: Decoding) -> list[list[int]]:
-    llm, (rows, chunks) = root.model.language_model, _prompts(inputs)
-    layout = Collator(packed=True).lay_out(rows)
-    attention = ReplyLayout(root.causal_layout(llm, layout), (layout.segments or [])[-len(rows) :])
-    states = root.read(llm, layout, root.hear(*root.frames(chunks, run_encoder=False)), attention)
-    stops, chooser = set(root.model.stop_ids), TokenChooser(decoding, root.model, states.device)
-    written = states.new_zeros(len(rows), 0, dtype=torch.long)
-    replies: list[list[int]] = [[] for _ in rows]
-    running, ended = list(range(len(rows))), set()
+def _step(runner: ModelRunner, cache: ReplyCache, ids: torch.Tensor) -> torch.Tensor:
+    """Reads one token of each row, and scores the next. It never waits for the device, so a graph can replay it."""
+    llm, (positions, attentions) = runner.model.language_model, cache.attentions()
+    states = runner.run_packed(llm, runner.embed(llm, ids[None]), positions[None], attentions)
+    cache.column += 1
+    return runner.head(llm)(states)
+
+
+def _left_padded(prompts: Prompts) -> tuple[np.ndarray, np.ndarray]:
+    """The ids, and which are real."""
+    lengths = np.array([len(row) for row in prompts.rows])
+    ids = np.stack([np.pad(row, (lengths.max() - len(row), 0)) for row in prompts.rows])
+    return ids, np.arange(lengths.max(), 0, -1) <= lengths[:, None]
+
+
+def _generate_packed(
+    runner: ModelRunner, lockstep: Ranks | None, prompts: Prompts, decoding: Decoding, dialogue: Dialogue | None
+) -> list[list[int]]:
+    model, llm = runner.model, runner.model.language_model
+    if dialogue and (known := dialogue.memory.reusable(prompts.rows[0])):
+        states, cache = read_on(runner, prompts, dialogue.memory.cache, known)
+    else:
+        states, cache = read_prompts(runner, prompts)
+    scores, written = runner.head(llm)(states), runner.place(torch.from_numpy(_left_padded(prompts)[0].clip(min=0)))
+    stops, chooser = set(model.stop_ids), TokenChooser(decoding, model, scores.device, written.shape[1])
+    replayed = scores.is_cuda and not runner.is_sharded and is_dense(llm.config)
+    plain_step = functools.partial(_step, runner, cache)
+    step = ReplayedStep(plain_step) if replayed else plain_step
+    replies: list[list[int]] = [[] for _ in prompts.rows]
+    running, ended = list(range(len(replies))), set()
     for length in range(1, decoding.max_new_tokens + 1):
-        ids = chooser(written, root.head(llm)(states)).argmax(-1)
+        ids = chooser(written, scores).argmax(-1)
         written = torch.cat([written, ids[:, None]], dim=1)
         for row, token in zip(running, ids.tolist(), strict=True):
             if row not in ended:
                 replies[row].append(token)
-            if token in stops:
+            if (dialogue and dialogue.listener(token)) or token in stops:
                 ended.add(row)
         places = [place for place, row in enumerate(running) if row not in ended]
         if length == decoding.max_new_tokens or not any(lockstep.gather(places) if lockstep else [places]):
             break
-        places = places or [0]  # a rank that is done must still run the sharded layers
-        if len(places) <= (1 - _ENDED_SHARE) * len(running):
+        # A rank that is done must still run the sharded layers, and one row alone would be compiled anew.
+        spare = [place for place in range(len(running)) if place not in places]
+        places = sorted([*places, *spare][: max(len(places), 2)])
+        if not replayed and len(places) <= (1 - _ENDED_SHARE) * len(running):
             running, ids, written = [running[place] for place in places], ids[places], written[places]
-            attention.keep(places)
+            cache.keep(places)
             chooser.keep(places)
-        with root.model.precision_for(llm):
-            embeddings = llm.get_input_embeddings()(ids[None]).to(root.model.dtype)
-            states = root.run_packed(llm, embeddings, attention.advance()[None], attention)
+        if cache.make_room() and replayed:
+            step = ReplayedStep(plain_step)
+        scores = step(ids)
+    if dialogue:
+        dialogue.memory.cache = cache
     return replies
 
 
-def _generate_padded(root: TrainingRoot, lockstep: Ranks | None, inputs: Any, decoding: Decoding) -> list[list[int]]:
+def _wound_back(memory: Memory, row: np.ndarray) -> Any:
+    cache, stale = memory.cache, len(memory.ids) - memory.reusable(row)
+    if cache is not None and stale:
+        if any(type(layer) is not transformers.DynamicLayer for layer in cache.layers):
+            return None  # a sliding window or a recurrent state cannot be wound back
+        cache.crop(-stale)
+    return cache
+
+
+def _generate_padded(
+    runner: ModelRunner, lockstep: Ranks | None, prompts: Prompts, decoding: Decoding, dialogue: Dialogue | None
+) -> list[list[int]]:
+    """For an LLM outside the packed families, whose cache only transformers knows."""
+    model, (ids, real) = runner.model, _left_padded(prompts)
     options: dict[str, Any] = {"max_new_tokens": decoding.max_new_tokens, "synced_gpus": lockstep is not None}
-    chooser = TokenChooser(decoding, root.model, root.model.device, inputs["input_ids"].shape[1])
-    with root.stock_attention():
-        ids = root.model.generate(
-            **inputs.to(root.model.device), **options, loop_guard_tokens=0, logits_processor=[chooser]
-        )
-    return ids[:, inputs["input_ids"].shape[1] :].tolist()
+    if dialogue:
+        options["cache"] = _wound_back(dialogue.memory, ids[0])
+        options["stopping_criteria"] = [lambda written, *_, **__: dialogue.listener(int(written[0, -1]))]
+    output = model.generate_from(
+        runner.place(torch.from_numpy(ids.clip(min=0))),
+        embed(runner, ids, prompts.heard),
+        attention_mask=runner.place(torch.from_numpy(real).long()),
+        logits_processor=[TokenChooser(decoding, model, model.device, ids.shape[1])],
+        loop_guard_tokens=0,
+        return_dict_in_generate=True,
+        **options,
+    )
+    if dialogue:
+        dialogue.memory.cache = output.cache
+    return output.sequences[:, ids.shape[1] :].tolist()
 
 
 @torch.no_grad()
-def generate(root: TrainingRoot, lockstep: Ranks | None, inputs: Any, decoding: Decoding) -> list[list[int]]:
-    """Each row's new ids, with its stop token if it reached one. `lockstep` is the ranks that share a sharded root."""
-    method = _generate_padded if root.family is None else _generate_packed
-    with rounding_once(root.model.language_model):
-        return root.gathered(functools.partial(method, root, lockstep, inputs, decoding))
+def generate(
+    runner: ModelRunner, lockstep: Ranks | None, inputs: Any, decoding: Decoding, dialogue: Dialogue | None = None
+) -> list[list[int]]:
+    """Each row's new ids, with its stop token if it reached one.
+
+    `inputs` is Prompts, or the processor's output. `lockstep` is the ranks that share a sharded runner.
+    """
+
+    def work() -> list[list[int]]:
+        prompts = inputs if isinstance(inputs, Prompts) else Prompts.of(runner, inputs)
+        method = _generate_packed if runner.packs_tokens else _generate_padded
+        replies = method(runner, lockstep, prompts, decoding, dialogue)
+        if dialogue:  # the last token was chosen, but not yet read
+            dialogue.memory.ids = prompts.rows[0].tolist() + replies[0][:-1]
+        return replies
+
+    with rounding_once(runner.model.language_model):
+        return runner.gathered(work)

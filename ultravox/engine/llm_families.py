@@ -32,15 +32,16 @@ def _windows_by_layer_type(config: Any) -> list[int | None]:
 class Family:
     windows: Callable[[Any], list[int | None]]
     finish_logits: Callable[[torch.Tensor, Any], torch.Tensor] = _unchanged
+    dense: bool = True
 
 
 FAMILIES = {
     "llama": Family(_no_windows),
     "mistral": Family(_one_window),
-    "mixtral": Family(_one_window),
+    "mixtral": Family(_one_window, dense=False),
     "qwen2": Family(_windows_by_layer_type),
     "qwen3": Family(_windows_by_layer_type),
-    "qwen3_moe": Family(_one_window),
+    "qwen3_moe": Family(_one_window, dense=False),
     "gemma2": Family(_windows_by_layer_type, _soft_capped),
     "gemma3_text": Family(_windows_by_layer_type, _soft_capped),
     "granite": Family(_no_windows, lambda logits, config: logits / config.logits_scaling),
@@ -62,3 +63,16 @@ def packed_family(text_config: Any) -> Family | None:
     if "dynamic" in rope or "longrope" in rope or getattr(config, "use_bidirectional_attention", False):
         return None
     return FAMILIES.get(config.model_type)
+
+
+def is_dense(text_config: Any) -> bool:
+    """Whether it is a packed family with no mixture of experts, whose shapes would depend on the tokens' values."""
+    return (family := packed_family(text_config)) is not None and family.dense
+
+
+def decoder_of(llm: Any) -> Any:
+    return getattr(llm.base_model, "language_model", llm.base_model)
+
+
+def head_width(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

@@ -2,25 +2,14 @@
 
 import os
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from ultravox.data.tokenization import AUDIO_ID, TokenSequence
-
-
-@dataclass(frozen=True)
-class Segment:
-    """Consecutive packed tokens, which attend to an earlier prefix segment and then to themselves."""
-
-    start: int
-    length: int
-    prefix_start: int = 0
-    prefix_length: int = 0
-
-    def keys(self) -> np.ndarray:
-        return np.concatenate([self.prefix_start + np.arange(self.prefix_length), self.start + np.arange(self.length)])
+from ultravox.engine.fixed_shapes import fixed_size
+from ultravox.engine.segments import Segment, SegmentLayout, lay_out_segments
 
 
 @dataclass(frozen=True)
@@ -34,15 +23,15 @@ class TokenLayout:
     positions: torch.Tensor
     audio_at: torch.Tensor
     predict_at: torch.Tensor
-    segments: list[Segment] | None
+    segments: SegmentLayout | None = None
+    # Each token of `predict_at` once, and others that only fill up a shape.
+    wanted: torch.Tensor | None = None
 
 
-def _layout(
-    ids: np.ndarray, positions: np.ndarray, predict_at: list[np.ndarray], segments: list[Segment] | None
-) -> TokenLayout:
-    arrays = (ids.clip(min=0), positions, np.flatnonzero(ids == AUDIO_ID), np.concatenate(predict_at))
-    ids_tensor, positions_tensor, audio_at, predicted = (torch.from_numpy(array) for array in arrays)
-    return TokenLayout(ids_tensor, positions_tensor, audio_at, predicted, segments)
+def _layout(ids: np.ndarray, positions: np.ndarray, predict_at: np.ndarray) -> TokenLayout:
+    arrays = (ids.clip(min=0), positions, np.flatnonzero(ids == AUDIO_ID), predict_at)
+    ids_tensor, positions_tensor, audio_at, predicted = map(torch.from_numpy, arrays)
+    return TokenLayout(ids_tensor, positions_tensor, audio_at, predicted)
 
 
 def shared_prefixes(rows: list[np.ndarray]) -> list[tuple[int, ...]]:
@@ -56,7 +45,10 @@ def shared_prefixes(rows: list[np.ndarray]) -> list[tuple[int, ...]]:
     return [common if prefix is None else prefix for prefix in found]
 
 
-def pack(sequences: list[TokenSequence], prefixes: list[tuple[int, ...]], multiple_of: int = 1) -> TokenLayout:
+def pack(
+    sequences: list[TokenSequence], prefixes: list[tuple[int, ...]], fixed_shapes: bool = False
+) -> tuple[TokenLayout, list[Segment]]:
+    """The layout, and each row's segment in it."""
     parts: list[np.ndarray] = []
     segments: list[Segment] = []
 
@@ -68,14 +60,19 @@ def pack(sequences: list[TokenSequence], prefixes: list[tuple[int, ...]], multip
 
     nothing = Segment(0, 0)
     placed = {prefix: append(np.array(prefix), nothing) if prefix else nothing for prefix in dict.fromkeys(prefixes)}
-    predict_at = [
-        append(sequence.inputs[len(prefix) :], placed[prefix]).keys()[sequence.targets - 1]
-        for sequence, prefix in zip(sequences, prefixes, strict=True)
-    ]
-    if filler := -sum(map(len, parts)) % multiple_of:
-        append(np.zeros(filler, np.int64), nothing)
+    pairs = list(zip(sequences, prefixes, strict=True))
+    rows = [append(sequence.inputs[len(prefix) :], placed[prefix]) for sequence, prefix in pairs]
+    predict_at = np.concatenate(
+        [row.keys()[sequence.targets - 1] for row, sequence in zip(rows, sequences, strict=True)]
+    )
+    ids, wanted = np.concatenate(parts), np.unique(predict_at)
     positions = np.concatenate([segment.prefix_length + np.arange(segment.length) for segment in segments])
-    return _layout(np.concatenate(parts)[None], positions[None], predict_at, segments)
+    if fixed_shapes:
+        ids, positions = (np.pad(one, (0, fixed_size(len(one)) - len(one))) for one in (ids, positions))
+        wanted = np.append(wanted, np.setdiff1d(np.arange(len(ids)), wanted))[: fixed_size(len(wanted))]
+    attends = lay_out_segments(segments, len(ids), prefixes=len(segments) - len(rows))
+    layout = _layout(ids[None], positions[None], predict_at)
+    return replace(layout, segments=attends, wanted=torch.from_numpy(wanted)), rows
 
 
 def pad(sequences: list[TokenSequence]) -> TokenLayout:
@@ -83,4 +80,4 @@ def pad(sequences: list[TokenSequence]) -> TokenLayout:
     width = max(len(sequence.inputs) for sequence in sequences)
     ids = np.stack([np.pad(sequence.inputs, (0, width - len(sequence.inputs))) for sequence in sequences])
     predict_at = [row * width + sequence.targets - 1 for row, sequence in enumerate(sequences)]
-    return _layout(ids, np.tile(np.arange(width), (len(ids), 1)), predict_at, None)
+    return _layout(ids, np.tile(np.arange(width), (len(ids), 1)), np.concatenate(predict_at))

@@ -1,4 +1,4 @@
-"""Applies FSDP2 to the training root from outside."""
+"""Applies FSDP2 to a runner from outside."""
 
 import logging
 from collections.abc import Callable
@@ -11,11 +11,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
+from ultravox.engine.runner import ModelRunner
 from ultravox.model.audio_encoders import ONE_BY_ONE_TYPES
 from ultravox.model.input_errors import InputError
 from ultravox.model.layer_lists import repeated_layers
 from ultravox.runtime.ranks import TIMEOUT, Ranks
-from ultravox.training.objectives.root import TrainingRoot
 
 log = logging.getLogger(__name__)
 
@@ -34,19 +34,18 @@ def build_mesh(ranks: Ranks, shard_size: int | None) -> DeviceMesh:
     return DeviceMesh.from_group([replicas, shards], ranks.device.type, grid, mesh_dim_names=("replicate", "shard"))
 
 
-def layers_to_wrap(root: TrainingRoot) -> list[nn.Module]:
+def layers_to_wrap(root: ModelRunner) -> list[nn.Module]:
     tower = root.model.audio_tower
     # An encoder that runs once per chunk runs unequally often on the ranks, so it is gathered once, with the root.
     layers = [] if tower.config.model_type in ONE_BY_ONE_TYPES else repeated_layers(getattr(tower, "encoder", tower))
-    for llm in (root.model.language_model, root.teacher):
-        if llm is not None:
-            if not (found := repeated_layers(llm.get_decoder())):
-                raise InputError(f"Cannot shard {type(llm).__name__}: it has no list of layers. Use backend ddp.")
-            layers += found
+    for llm in root.llms:
+        if not (found := repeated_layers(llm.get_decoder())):
+            raise InputError(f"Cannot shard {type(llm).__name__}: it has no list of layers. Use backend ddp.")
+        layers += found
     return layers
 
 
-def shard(root: TrainingRoot, mesh: DeviceMesh) -> None:
+def shard(root: ModelRunner, mesh: DeviceMesh) -> None:
     # Gathering fp32 weights and casting them afterwards would leave every cast copy alive until the backward pass.
     policy = MixedPrecisionPolicy(root.model.dtype, torch.float32, cast_forward_inputs=False)
     for layer in layers_to_wrap(root):

@@ -55,12 +55,14 @@ class EvaluateSettings:
     """auto, bfloat16, float16 or float32."""
     device: str = "auto"
     """auto, cpu, cuda or mps."""
+    torch_compile: bool | None = None
+    """Compile the layers: true, false or auto. Unset: auto, which does where there are enough rows to repay it."""
     use_fsdp: bool = False
     """Shard the model over the processes."""
     num_processes: int | None = None
     """Processes that share the rows. Unset: one or, with use_fsdp, one per GPU or two on CPU."""
     cache_dir: str | None = None
-    """Where row counts of streams are kept. Unset: ~/.cache/ultravox."""
+    """Where row counts of streams, and compiled code, are kept. Unset: ~/.cache/ultravox."""
 
     def check(self) -> None:
         if not (self.model and self.eval_sets):

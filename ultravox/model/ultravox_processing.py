@@ -101,12 +101,16 @@ class UltravoxProcessor(transformers.ProcessorMixin):
         if not (Path(save_directory) / "config.json").exists():
             self.config.save_pretrained(save_directory)
 
+    def in_whole_columns(self, waveform: np.ndarray) -> np.ndarray:
+        """With the silence at its end that Whisper's log-mel is taken over."""
+        step = _CHUNK_SAMPLES if self.config.pad_audio_to_30s else _HOP
+        return np.pad(waveform, (0, max(-len(waveform) % step, 2 * _HOP - len(waveform))))
+
     def features(self, waveform: np.ndarray) -> list[torch.Tensor]:
         """One 16 kHz clip as the encoder's inputs: (channels, time) for each chunk of up to 30 seconds."""
         audio_config = self.config.audio_config
         if audio_config.model_type == WHISPER:
-            step = _CHUNK_SAMPLES if self.config.pad_audio_to_30s else _HOP
-            padded = np.pad(waveform, (0, max(-len(waveform) % step, 2 * _HOP - len(waveform))))
+            padded = self.in_whole_columns(waveform)
             mels = self.audio_processor(
                 padded, sampling_rate=SAMPLE_RATE, padding="longest", truncation=False, return_tensors="pt"
             )

@@ -74,7 +74,8 @@ def row_shape(settings: TrainSettings) -> RowShape:
                 except InputError:
                     continue  # training skips it too
                 if conversation.reply and seconds <= row.max_seconds:
-                    rows.append((seconds, len(conversation.reply["content"]) / _CHARACTERS_PER_TOKEN))
+                    calls = "".join(str(call["function"]) for call in conversation.reply.get("tool_calls") or [])
+                    rows.append((seconds, len(conversation.reply["content"] + calls) / _CHARACTERS_PER_TOKEN))
     seconds = limit or _ASSUMED_SECONDS
     lengths, replies = zip(*(rows or [(seconds, seconds * _TOKENS_PER_SECOND)]), strict=True)
     lengths = tuple(encoded_seconds(length, bool(settings.pad_audio_to_30s)) for length in lengths)

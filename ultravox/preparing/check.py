@@ -16,6 +16,7 @@ import torch
 from ultravox.data.data_set import DataSet, SkippedRow
 from ultravox.data.opening import cache_folder_of, open_sets
 from ultravox.data.tokenization import AUDIO_ID
+from ultravox.engine.audio_packing import AudioPacker
 from ultravox.model.input_errors import InputError
 from ultravox.model.waveforms import SAMPLE_RATE, open_audio
 from ultravox.preparing.jobs import write_jsonl
@@ -133,7 +134,9 @@ def run(settings: CheckSettings) -> list[dict[str, Any]]:
         for names, args, use in uses
         for s in open_sets(names, settings.data_sets, args, use, loss, settings.cache_dir)
     ]
-    maker = ExampleMaker(*set_up_processor(settings, set_up_model(settings, torch.float32)), Collator(packed=False))
+    setup = set_up_model(settings, torch.float32)
+    packer = AudioPacker(setup.config.audio_config, setup.config.stack_factor)
+    maker = ExampleMaker(*set_up_processor(settings, setup), Collator(False, packer))
     identity = [dataclasses.asdict(settings), [data_set.source.fingerprint for data_set in sets]]
     name = hashlib.sha256(json.dumps(identity, default=str).encode()).hexdigest()
     with journal(cache_folder_of(settings.cache_dir) / "checks" / name, name) as opened:

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from ultravox.data.skip_log import SkipLog
 from ultravox.evaluation.history import METRICS_FILE
+from ultravox.evaluation.run import score_model
+from ultravox.evaluation.settings import EvaluateSettings
 from ultravox.runtime.ranks import Ranks
 from ultravox.runtime.stopping import stop_on_sigterm
 from ultravox.training.batching.examples import ExampleMaker
@@ -19,11 +21,10 @@ from ultravox.training.objectives.warm_start import WarmStart
 from ultravox.training.reporting.ledger import Ledger
 from ultravox.training.reporting.profile import profiled
 from ultravox.training.reporting.reporter import before_and_after, open_reporter
-from ultravox.training.scoring import score_model
 from ultravox.training.setup.assembly import load_root
 from ultravox.training.setup.identity import checkpoint_in_load_dir, settings_text
 from ultravox.training.setup.optimization import training_arguments
-from ultravox.training.setup.preparation import Preparation, data_identity, prepare
+from ultravox.training.setup.preparation import Preparation, prepare
 from ultravox.training.setup.settings import TrainSettings
 from ultravox.training.trainer import UltravoxTrainer
 
@@ -95,7 +96,7 @@ def _open_ledger(
 ) -> Iterator[Ledger]:
     progress = start.progress(prepared.identity, settings.data_type)
     if prepared.validator:
-        progress.validate_on([data_identity(data_set) for data_set in prepared.validator.sets])
+        progress.validate_on([data_set.identity() for data_set in prepared.validator.sets])
     training_rows = sum(data_set.size for data_set in prepared.mix.sets) if prepared.mix else 0
     skips = SkipLog(folder, ranks.is_first, settings.max_skipped_share, training_rows)
     if start.model or start.warm_start:
@@ -136,7 +137,9 @@ def _take_steps(
 def _score(settings: TrainSettings, prepared: Preparation, saver: Saver, ledger: Ledger, folder: Path) -> list[str]:
     """Returns the names under which each set's main score is logged."""
     model = (saver.root, saver.processor, saver.ranks)
-    results = score_model(settings, *model, prepared.eval_sets, folder, str(saver.folder), prepared.identity)
+    keys = {field.name for field in dataclasses.fields(EvaluateSettings)}
+    scoring = EvaluateSettings(**{key: value for key, value in vars(settings).items() if key in keys})
+    results = score_model(scoring, *model, prepared.eval_sets, folder, str(saver.folder), prepared.identity)
     for name, scores in results.items():
         ledger.report({f"eval/{name}/{key}": value for key, value in scores.items() if isinstance(value, float)})
     return [f"eval/{name}/{next(iter(scores))}" for name, scores in results.items()]

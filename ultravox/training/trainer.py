@@ -63,7 +63,7 @@ class UltravoxTrainer(transformers.Trainer):
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         """The step makes its own update, so the Trainer's finds no gradient."""
-        result = self.runner.step(model.train(), self._inner_optimizer(), inputs, self.progress.loss_scale)
+        result = self.runner.step(model, self._inner_optimizer(), inputs, self.progress.loss_scale)
         self.ledger.add_step(result, self._get_learning_rate())
         self._bar.advance(self.progress.step, result.loss, sum(share.audio_seconds for share in result.shares))
         return torch.zeros((), device=self.args.device)  # the ledger keeps the losses

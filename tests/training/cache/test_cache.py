@@ -7,6 +7,7 @@ import soundfile
 
 from tests import runs, tiny_models
 from tests.recordings import manifest, noise, read_rows, write_rows
+from ultravox.engine.runner import ModelRunner
 from ultravox.training.objectives.root import TrainingRoot
 
 
@@ -27,7 +28,7 @@ def entries(tmp_path):
 
 def test_a_full_cache_runs_neither_encoder_nor_teacher(train, monkeypatch):
     first = train()
-    monkeypatch.delattr(TrainingRoot, "encode")
+    monkeypatch.delattr(ModelRunner, "encode")
     monkeypatch.delattr(TrainingRoot, "teach")
     assert train() == first
 
@@ -97,7 +98,7 @@ def test_variants_of_a_clip_come_round_in_turn_and_are_cached(train, tmp_path, m
     assert cached == pytest.approx(live, abs=1e-5) and len(entries(tmp_path)) == 16
     assert live[2:] == pytest.approx(live[:2], abs=1e-5) and live[0] != pytest.approx(live[1], abs=1e-4)
     assert train(**keys, seed=1) == pytest.approx(train(**keys, seed=1, cache_max_gb=0), abs=1e-5)
-    monkeypatch.delattr(TrainingRoot, "encode")
+    monkeypatch.delattr(ModelRunner, "encode")
     assert train(**keys) == cached
 
 

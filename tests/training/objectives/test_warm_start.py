@@ -13,7 +13,7 @@ from ultravox import UltravoxModel, UltravoxProcessor
 from ultravox.model.input_errors import InputError
 from ultravox.runtime.stopping import Stopped
 from ultravox.training.objectives import warm_start
-from ultravox.training.objectives.alignment import Aligner, ClipTarget
+from ultravox.training.objectives.alignment import Aligner, ClipTarget, CtcTargets
 from ultravox.training.reporting.ledger import Ledger
 
 WARM = {"alignment_config": {"steps": 6, "batch_size": 6, "weight": 0.3}, "stack_factor": 2, "frame_dropout": 0.2}
@@ -31,7 +31,7 @@ def test_the_loss_is_ctc_over_the_whole_vocabulary_with_the_penalty():
         lengths = (target.length,), (len(target.labels),)
         plain += F.ctc_loss(scores.log_softmax(1), torch.tensor(target.labels), *lengths, reduction="sum")
         plain += len(target.labels) * ((offsets.norm(dim=1) / centred.norm(dim=1).mean() - 1) ** 2).mean()
-    ours = Aligner(lambda ids: table[ids], 50, vocabulary).loss(heard, targets)
+    ours = Aligner(lambda ids: table[ids], 50, vocabulary).loss(heard, CtcTargets.of(targets))
     results = [(loss, torch.autograd.grad(loss, heard)) for loss in (ours, plain)]
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
 

@@ -9,31 +9,9 @@ import numpy as np
 import torch
 
 from ultravox.data.tokenization import AUDIO_ID, END_OF_TURN, LOSS, NO_LOSS, TokenSequence
+from ultravox.engine.audio_packing import AudioChunk, AudioLayout, AudioPacker
 from ultravox.engine.packing import TokenLayout, pack, pad, shared_prefixes
-from ultravox.training.objectives.alignment import ClipTarget
-
-
-@dataclass(frozen=True)
-class AudioChunk:
-    """Up to 30 s of a clip: its `features` for the encoder, or its cached `frames`, of which `dropped` are left out.
-
-    `dropout` is a rate, and the seed of what it zeroes.
-    """
-
-    features: torch.Tensor | None = None
-    frames: torch.Tensor | None = None
-    dropped: int = 0
-    dropout: tuple[float, int] | None = None
-
-    def perturb(self, frames: torch.Tensor) -> torch.Tensor:
-        frames = frames[self.dropped :]
-        if self.dropout is None:
-            return frames
-        # Drawn on the host, so that every device drops the same, and in bytes, which is several times as fast.
-        rate, rng = self.dropout[0], np.random.default_rng(self.dropout[1])
-        kept = np.frombuffer(rng.bytes(frames.numel()), np.uint8).reshape(frames.shape) >= round(256 * rate)
-        kept[rng.random(len(frames)) < rate / 2] = False
-        return frames * torch.from_numpy(kept).to(frames.device, non_blocking=True)
+from ultravox.training.objectives.alignment import ClipTarget, CtcTargets
 
 
 @dataclass(frozen=True)
@@ -51,14 +29,15 @@ class Example:
     has_too_many_tokens: bool = False
 
 
-def clip_targets(examples: list[Example]) -> list[ClipTarget]:
+def _ctc_targets(examples: list[Example]) -> CtcTargets | None:
     """The rows' targets, counted from the first audio token of all."""
     starts = itertools.accumulate((int((example.student.ids == AUDIO_ID).sum()) for example in examples), initial=0)
-    return [
+    targets = [
         dataclasses.replace(target, start=start + target.start)
         for example, start in zip(examples, starts, strict=False)
         for target in example.targets
     ]
+    return CtcTargets.of(targets) if targets else None
 
 
 @dataclass(frozen=True)
@@ -69,17 +48,24 @@ class MicroBatch:
     """
 
     student: TokenLayout
-    chunks: list[AudioChunk]
+    audio: AudioLayout
     targets: torch.Tensor
-    ends_reply: torch.Tensor
+    distilled_ends: torch.Tensor
     cross_entropy_tokens: int
-    cached_teacher: list[torch.Tensor]
+    cached_teacher: torch.Tensor | None
     teacher: TokenLayout | None
-    clip_targets: list[ClipTarget]
+    ctc: CtcTargets | None
 
-    @property
-    def needs_encoder(self) -> bool:
-        return any(chunk.frames is None for chunk in self.chunks)
+
+@dataclass(frozen=True)
+class WarmBatch:
+    """One rank's part of a step of the warm start. `too_long` counts the rows whose text CTC cannot fit."""
+
+    audio: AudioLayout
+    ctc: CtcTargets | None
+    too_long: int
+    audio_seconds: float
+    skipped: list[Any]
 
 
 @dataclass(frozen=True)
@@ -106,18 +92,20 @@ class RankBatch:
 
 @dataclass(frozen=True)
 class Collator:
-    """`passes` and `max_tokens` both split a batch. `multiple_of` rounds the packed length."""
+    """`passes` and `max_tokens` both split a batch."""
 
     packed: bool
+    packer: AudioPacker
     passes: int = 1
     max_tokens: int | None = None
-    multiple_of: int = 1
 
     def lay_out(self, sequences: list[TokenSequence], prompts: list[np.ndarray] | None = None) -> TokenLayout:
         """`prompts` marks with AUDIO_ID where each row stops being a prompt, for rows in which text replaces audio."""
         if not self.packed:
             return pad(sequences)
-        return pack(sequences, shared_prefixes(prompts or [row.inputs for row in sequences]), self.multiple_of)
+        return pack(sequences, shared_prefixes(prompts or [row.inputs for row in sequences]), self.packer.fixed_shapes)[
+            0
+        ]
 
     def lay_out_teacher(self, examples: list[Example]) -> TokenLayout:
         rows = [example.teacher for example in examples if example.teacher is not None]
@@ -129,16 +117,26 @@ class Collator:
         live = [example for example in examples if example.teacher is not None and example.teacher_states is None]
         ordered = [*plain, *cached, *live]
         rows = [example.student for example in ordered]
+        ends = np.concatenate([row.marks[row.targets] == END_OF_TURN for row in rows])
+        cross_entropy_tokens = sum(len(example.student.targets) for example in plain)
+        ends[:cross_entropy_tokens] = False
+        states = [example.teacher_states for example in cached if example.teacher_states is not None]
         return MicroBatch(
             student=self.lay_out(rows),
-            chunks=[chunk for example in ordered for chunk in example.chunks],
+            audio=self.packer.lay_out([chunk for example in ordered for chunk in example.chunks]),
             targets=torch.from_numpy(np.concatenate([row.ids[row.targets] for row in rows])),
-            ends_reply=torch.from_numpy(np.concatenate([row.marks[row.targets] == END_OF_TURN for row in rows])),
-            cross_entropy_tokens=sum(len(example.student.targets) for example in plain),
-            cached_teacher=[example.teacher_states for example in cached if example.teacher_states is not None],
+            distilled_ends=torch.from_numpy(ends),
+            cross_entropy_tokens=cross_entropy_tokens,
+            cached_teacher=torch.cat(states) if states else None,
             teacher=self.lay_out_teacher(live) if live else None,
-            clip_targets=clip_targets(ordered),
+            ctc=_ctc_targets(ordered),
         )
+
+    def warm_batch(self, examples: list[Example], skipped: list[Any]) -> WarmBatch:
+        usable = [example for example in examples if example.targets]
+        audio = self.packer.lay_out([chunk for example in usable for chunk in example.chunks])
+        too_long = sum(example.has_too_many_tokens for example in examples)
+        return WarmBatch(audio, _ctc_targets(usable), too_long, sum(one.audio_seconds for one in usable), skipped)
 
     def filler(self) -> MicroBatch:
         """For a rank with nothing to do, which must still join every collective. It is given a weight of zero."""
@@ -171,7 +169,7 @@ class Collator:
             tokens=sum(len(example.student.targets) for example in examples),
             replies=sum(int((example.student.marks == END_OF_TURN).sum()) for example in examples),
             labels=sum(len(target.labels) for example in examples for target in example.targets),
-            needs=[(one.needs_encoder, one.teacher is not None) for one in passes],
+            needs=[(one.audio.live is not None, one.teacher is not None) for one in passes],
             rows=len(examples),
             audio_seconds=sum(example.audio_seconds for example in examples),
             cut_replies=sum(example.reply_was_cut for example in examples),

@@ -13,11 +13,11 @@ from ultravox.data.conversations import Conversation, read_conversation
 from ultravox.data.data_set import Row, SkippedRow
 from ultravox.data.settings import DISTILLATION
 from ultravox.data.tokenization import ChatTokenizer, TokenizedChat, TokenSequence
-from ultravox.model.audio_encoders import frame_count
+from ultravox.engine.audio_packing import AudioChunk
 from ultravox.model.input_errors import InputError
 from ultravox.model.ultravox_processing import UltravoxProcessor
 from ultravox.model.waveforms import SAMPLE_RATE
-from ultravox.training.batching.batches import AudioChunk, Collator, Example, RankBatch
+from ultravox.training.batching.batches import Collator, Example, RankBatch, WarmBatch
 from ultravox.training.cache.store import FrozenCache
 from ultravox.training.objectives.alignment import ClipTarget, Vocabulary
 
@@ -69,24 +69,20 @@ class ExampleMaker:
         if limit and len(sequence.ids) > limit:
             raise InputError(f"The row is too long: it has {len(sequence.ids)} tokens, and the LLM takes {limit}.")
 
-    def features(self, clip: Clip, row: Row, rng: np.random.Generator) -> tuple[list[torch.Tensor], float]:
-        """The encoder's input for each chunk, and the clip's length in seconds."""
+    def decode(self, clip: Clip, row: Row, rng: np.random.Generator) -> tuple[list[AudioChunk], float]:
+        """The chunks for the encoder, and the clip's length in seconds."""
         samples = clip.read(row.max_seconds)
         rng = self.variants.generator(clip, row) if self.variants.count else rng
-        return self.processor.features(augment(samples, self.augmentations, rng)), len(samples) / SAMPLE_RATE
+        return self.collator.packer.chunks(self.processor, augment(samples, self.augmentations, rng)), len(
+            samples
+        ) / SAMPLE_RATE
 
     def _chunks(self, clip: Clip, row: Row, rng: np.random.Generator) -> tuple[list[AudioChunk], float]:
         cache = self.cache
         stored = cache.read(cache.clip_key(clip, self.variants.of(row))) if cache and cache.encoder_identity else None
         if stored is not None and (seconds := float(stored.pop("seconds"))) <= row.max_seconds:
             return [AudioChunk(frames=stored[str(index)]) for index in range(len(stored))], seconds
-        features, seconds = self.features(clip, row, rng)
-        return [AudioChunk(features=chunk) for chunk in features], seconds
-
-    def _frames_in(self, chunk: AudioChunk) -> int:
-        if chunk.features is not None:
-            return frame_count(self.processor.config.audio_config, chunk.features.shape[1])
-        return 0 if chunk.frames is None else len(chunk.frames)
+        return self.decode(clip, row, rng)
 
     def _teacher_states(self, teacher: TokenSequence | None) -> torch.Tensor | None:
         if teacher is None or not (self.cache and self.cache.teacher_identity):
@@ -107,14 +103,15 @@ class ExampleMaker:
         all_chunks, token_counts, total_seconds = [], [], 0.0
         for clip in conversation.clips:
             chunks, seconds = self._chunks(clip, row, sound_rng)
-            dropped = min(int(frame_rng.integers(self.max_dropped_frames + 1)), self._frames_in(chunks[0]) - 1)
+            dropped = min(
+                int(frame_rng.integers(self.max_dropped_frames + 1)), self.collator.packer.frames_in(chunks[0]) - 1
+            )
             chunks[0] = replace(chunks[0], dropped=dropped)
             if self.frame_dropout:
                 chunks = [
                     replace(chunk, dropout=(self.frame_dropout, int(frame_rng.integers(2**62)))) for chunk in chunks
                 ]
-            stack = self.processor.config.stack_factor
-            token_counts.append(sum(-(-(self._frames_in(chunk) - chunk.dropped) // stack) for chunk in chunks))
+            token_counts.append(sum(map(self.collator.packer.tokens_in, chunks)))
             all_chunks += chunks
             total_seconds += seconds
         student = chat.with_audio(token_counts)
@@ -133,6 +130,9 @@ class ExampleMaker:
 
     def batch(self, rows: list[Row]) -> RankBatch:
         return self.collator(*self.examples(rows))
+
+    def warm_batch(self, rows: list[Row]) -> WarmBatch:
+        return self.collator.warm_batch(*self.examples(rows))
 
     def examples(self, rows: list[Row]) -> tuple[list[Example], list[SkippedRow]]:
         """A row that cannot be used leaves a hole, so that every other row keeps its step."""

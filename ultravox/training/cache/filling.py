@@ -18,6 +18,7 @@ from tqdm import tqdm
 from ultravox.data.data_set import Row
 from ultravox.data.mix import Mix
 from ultravox.data.prefetch import prefetch
+from ultravox.data.records import estimated_seconds
 from ultravox.engine.packing import TokenLayout
 from ultravox.engine.sharding import release_gathered
 from ultravox.model.input_errors import InputError
@@ -62,16 +63,18 @@ class _Preparer:
                     found.append((place, True, self.cache.teacher_key(teacher)))
         return [(*entry, self.cache.holds(entry[2])) for entry in found]
 
-    def clips(self, rows: list[tuple[Place, Row]]) -> dict[str, tuple[list[torch.Tensor], float]]:
-        prepared = {}
+    def clips(self, rows: list[tuple[Place, Row]]) -> tuple[Any, dict[str, tuple[list[int], float]]]:
+        """The encoder's input, and for each clip, its chunks' counts of frames and its seconds."""
+        packer, chunks, sizes = self.maker.collator.packer, [], {}
         for place, row in rows:
             with contextlib.suppress(InputError):
                 clip = self.maker.text_of(row)[0].clips[place[3]]
                 key = self.cache.clip_key(clip, place[2])
-                features = self.maker.features(clip, row, np.random.default_rng(0))
-                if self.cache.clip_key(clip, place[2]) == key:  # not overwritten meanwhile
-                    prepared[key] = features
-        return prepared
+                own, seconds = self.maker.decode(clip, row, np.random.default_rng(0))
+                if self.cache.clip_key(clip, place[2]) == key and key not in sizes:  # not overwritten meanwhile
+                    chunks += own
+                    sizes[key] = list(map(packer.frames_in, own)), seconds
+        return packer.for_encoder(chunks) if chunks else None, sizes
 
     def texts(self, rows: list[tuple[Place, Row]]) -> tuple[TokenLayout | None, dict[str, int]]:
         examples, counts = [], {}
@@ -97,7 +100,7 @@ class _Filler:
         rows = (
             [(place, self.sets[place[0]].row(place[1], pass_number=place[2])) for place in group] for group in groups
         )
-        return contextlib.closing(prefetch(function, rows, self.workers if len(groups) > 1 else 0))
+        return contextlib.closing(prefetch(function, rows, self.workers if len(groups) > 1 else 0, self.ranks.device))
 
     def _survey(self) -> tuple[dict[str, Place], dict[str, Place]]:
         """Each distinct clip, and each distinct teacher text, with the first row that has it."""
@@ -118,23 +121,29 @@ class _Filler:
             self.held.update([key] * held)
         return clips, texts
 
+    def _seconds(self, place: Place) -> float:
+        return estimated_seconds(self.sets[place[0]].source.metadata(place[1]))
+
     def _incomplete(self, entries: dict[str, Place], group_size: int) -> list[list[Place]]:
         groups = _in_groups(list(entries), group_size)
         return [[entries[key] for key in keys] for keys in groups if not self.held.issuperset(keys)]
 
-    def _encode(self, clips: dict[str, tuple[list[torch.Tensor], float]]) -> Entries:
-        features = [chunk for chunks, _ in clips.values() for chunk in chunks]
-        frames = iter(self.root.gathered(lambda: self.root.encode(features)))
+    def _encode(self, prepared: tuple[Any, dict[str, tuple[list[int], float]]]) -> Entries:
+        clips, sizes = prepared
+        counts = [count for own, _ in sizes.values() for count in own]
+        frames = iter(self.root.gathered(lambda: self.root.encode(clips))[: sum(counts)].cpu().split(counts or 1))
         return {
             key: {"seconds": torch.tensor(seconds, dtype=torch.float64)}
-            | {str(index): next(frames) for index in range(len(chunks))}
-            for key, (chunks, seconds) in clips.items()
+            | {str(index): next(frames) for index in range(len(own))}
+            for key, (own, seconds) in sizes.items()
         }
 
     def _teach(self, prepared: tuple[TokenLayout | None, dict[str, int]]) -> Entries:
         layout, counts = prepared
-        states = self.root.gathered(lambda: self.root.teach(layout))[: sum(counts.values())]
-        return {key: {"states": part} for key, part in zip(counts, states.split(list(counts.values())), strict=False)}
+        states = self.root.gathered(lambda: self.root.teach(layout))[: sum(counts.values())].cpu()
+        return {
+            key: {"states": part} for key, part in zip(counts, states.split(list(counts.values()) or 1), strict=False)
+        }
 
     def _store(self, entries: Entries, write: Callable[[str, Tensors], None]) -> None:
         for key, tensors in entries.items():
@@ -143,7 +152,7 @@ class _Filler:
                 try:
                     if self.room <= 0:
                         raise OSError(0, "it reached cache_max_gb")
-                    write(key, {name: tensor.cpu() for name, tensor in tensors.items()})
+                    write(key, tensors)
                 except OSError as error:
                     self._give_up(error)
 
@@ -173,6 +182,8 @@ class _Filler:
     @torch.no_grad()
     def fill(self) -> None:
         clips, texts = self._survey()
+        # Clips of a like length waste the least of the lanes that they share.
+        clips = dict(sorted(clips.items(), key=lambda entry: -self._seconds(entry[1])))
         clip_groups, text_groups = map(self._incomplete, (clips, texts), group_sizes(self.ranks.device))
         new_clips, new_texts = sum(map(len, clip_groups)), sum(map(len, text_groups))
         if self.ranks.is_first:
@@ -198,6 +209,6 @@ def fill_cache(
     if plan is None:
         return maker
     with stop.deferred():
-        _Filler(plan, mix, root.eval(), maker, loader, stop).fill()
+        _Filler(plan, mix, root, maker, loader, stop).fill()
     release_gathered(root)
     return replace(maker, cache=plan.cache)

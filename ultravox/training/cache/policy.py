@@ -58,7 +58,7 @@ def _identity(backbone: Backbone, root: TrainingRoot, loaded: dict[str, Any], *d
     # A folder's fingerprint only samples its weights, so the time of their last change counts too.
     files = sorted(Path(backbone.source).glob("*model*")) if backbone.source else []
     parts = [_LAYOUT_VERSION, transformers.__version__, backbone.revision, [file.stat().st_mtime_ns for file in files]]
-    parts += [described, root.model.dtype, root.model.device.type, *details]
+    parts += [described, root.model.dtype, root.model.device.type, root.is_compiled, *details]
     digest = hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode())
     for name in sorted(loaded):
         digest.update(name.encode() + loaded[name][...].flatten().view(torch.uint8).numpy().tobytes())
@@ -129,7 +129,7 @@ def plan_cache(
 
     teacher = encoder = None
     if any(data_set.loss_function == DISTILLATION for data_set in sets):
-        if root.family is None:
+        if not root.packs_tokens:
             log.info("The teacher is not cached: this LLM runs on the plain forward.")
         elif root.teacher_projector is not None:
             log.info("The teacher is not cached: it hears the audio.")

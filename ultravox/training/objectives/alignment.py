@@ -7,11 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch.nn.utils.rnn import pad_sequence
 
 from ultravox.data.conversations import read_conversation
 from ultravox.data.data_set import DataSet
-from ultravox.engine.cpu_shapes import in_few_shapes
+from ultravox.engine.fixed_shapes import in_fixed_size
 from ultravox.model.chat_text import ChatText
 from ultravox.model.input_errors import InputError
 
@@ -34,6 +33,29 @@ class ClipTarget:
     def fits(self) -> bool:
         """CTC needs an output for each label, and a blank between two that are the same."""
         return len(self.labels) + int((self.labels[1:] == self.labels[:-1]).sum()) <= self.length
+
+
+@dataclass(frozen=True)
+class CtcTargets:
+    """The targets of a pass, as the indices that the loss takes."""
+
+    present: torch.Tensor  # the blank and the labels that occur, as places in the Vocabulary
+    labels: torch.Tensor  # all clips' labels in turn, as places in `present`
+    lattice: torch.Tensor  # (longest clip, clips): each output's place; past a clip's end, any
+    rows: torch.Tensor  # all clips' outputs in turn
+    shares: torch.Tensor  # for each of those, its clip's labels per output
+    lengths: list[int]
+    counts: list[int]
+
+    @classmethod
+    def of(cls, targets: list[ClipTarget]) -> "CtcTargets":
+        present, labels = np.unique(np.concatenate([[0], *(target.labels for target in targets)]), return_inverse=True)
+        lengths, counts = [target.length for target in targets], [len(target.labels) for target in targets]
+        spans = [target.start + np.arange(target.length) for target in targets]
+        lattice = np.stack([np.resize(span, max(lengths)) for span in spans], 1)
+        shares = np.repeat(np.divide(counts, lengths), lengths).astype(np.float32)
+        arrays = (present, labels[1:], lattice, np.concatenate(spans), shares)
+        return cls(*map(torch.from_numpy, arrays), lengths, counts)  # type: ignore[call-arg,arg-type]
 
 
 class Vocabulary:
@@ -70,21 +92,17 @@ class Aligner:
         self.radius = (embeddings - self.mean).norm(dim=1).mean()
         self.directions = F.normalize(embeddings - self.mean, dim=1).to(embeddings.dtype)
 
-    def loss(self, heard: torch.Tensor, targets: list[ClipTarget]) -> torch.Tensor:
+    def loss(self, heard: torch.Tensor, targets: CtcTargets) -> torch.Tensor:
         """The sum over the targets' labels. A penalty holds outputs as far from the mean as real tokens are."""
         offsets = heard.float() - self.mean
         distances = offsets.norm(dim=1).clamp(min=1e-6)
-        scaled = (offsets * (_COSINE_SCALE / distances)[:, None]).to(self.directions.dtype)
-        scores = (in_few_shapes(scaled) @ self.directions.T)[: len(heard)].float()
+        (scaled,) = in_fixed_size((offsets * (_COSINE_SCALE / distances)[:, None]).to(self.directions.dtype))
+        scores = (scaled @ self.directions.T)[: len(heard)].float()
         # CTC runs over just the labels present, and the probability of all the others is charged apart.
-        present, labels = np.unique(np.concatenate([[0], *(target.labels for target in targets)]), return_inverse=True)
-        own = scores.index_select(1, torch.from_numpy(present).to(scores.device))
+        own = scores.index_select(1, targets.present)
         elsewhere, strays = scores.logsumexp(1) - own.logsumexp(1), (distances / self.radius - 1) ** 2
-        spans = [slice(target.start, target.start + target.length) for target in targets]
-        rows = torch.cat([torch.arange(span.start, span.stop) for span in spans]).to(scores.device)
-        lengths, counts = [target.length for target in targets], [len(target.labels) for target in targets]
-        lattice = pad_sequence(list(own.log_softmax(1).index_select(0, rows).split(lengths)))
+        lattice = own.log_softmax(1).index_select(0, targets.lattice.flatten()).unflatten(0, targets.lattice.shape)
         lattice = lattice.cpu() if lattice.is_mps else lattice  # which has no CTC kernel
-        paths = F.ctc_loss(lattice, torch.from_numpy(labels[1:]).to(lattice.device), lengths, counts, reduction="sum")  # type: ignore[arg-type]
-        shares = torch.from_numpy(np.repeat(np.divide(counts, lengths), lengths)).float().to(scores.device)
-        return paths.to(scores.device) + (elsewhere[rows] + shares * strays[rows]).sum()
+        labels = targets.labels.to(lattice.device)
+        paths = F.ctc_loss(lattice, labels, targets.lengths, targets.counts, reduction="sum")  # type: ignore[arg-type]
+        return paths.to(scores.device) + (elsewhere[targets.rows] + targets.shares * strays[targets.rows]).sum()

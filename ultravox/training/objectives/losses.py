@@ -1,56 +1,49 @@
-"""Cross-entropy and distillation, worked through the tokens in chunks so that a batch's logits never exist at once."""
+"""Cross-entropy and distillation, worked through the tokens in chunks so that a batch's logits never exist at once.
+
+Both have a gradient in closed form, so one function gives the loss and its gradient, and compiles to a few passes.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
+
+from ultravox.engine.compiling import compiled, leave_open
+from ultravox.engine.fixed_shapes import in_fixed_size
+from ultravox.engine.runner import Head
 
 # Logits per chunk. A GPU needs larger products to run at full speed.
 CHUNK_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 25}
+# Compiled, the loss keeps no float32 copies, so a GPU can take larger chunks in the same memory.
+_COMPILED_GPU_FACTOR = 2
+_TYPICAL_CHUNK = 256
 
-Head = Callable[[torch.Tensor], torch.Tensor]
-ChunkLoss = Callable[[torch.Tensor, slice], torch.Tensor]
-
-
-def cross_entropy(targets: torch.Tensor) -> ChunkLoss:
-    def loss(logits: torch.Tensor, part: slice) -> torch.Tensor:
-        flat = F.cross_entropy(logits.flatten(0, -2).float(), targets[part].flatten(), reduction="none")
-        return flat.view(logits.shape[:-1])
-
-    return loss
+Terms = tuple[torch.Tensor, torch.Tensor]
 
 
-class _Divergence(torch.autograd.Function):
-    """KL(teacher || student) per token. Its gradient has a closed form, which saves half the passes over the logits."""
-
-    @staticmethod
-    def forward(ctx: Any, student_logits: torch.Tensor, teacher_logits: torch.Tensor, temperature: float) -> Any:
-        teacher = F.log_softmax(teacher_logits.float() / temperature, dim=-1)
-        student = F.log_softmax(student_logits.float() / temperature, dim=-1)
-        wanted = teacher.exp()
-        divergence = teacher.sub_(student).mul_(wanted).sum(-1)
-        ctx.temperature = temperature
-        ctx.save_for_backward(student.exp_().sub_(wanted))
-        return divergence
-
-    @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> Any:
-        return ctx.saved_tensors[0] * (upstream / ctx.temperature)[..., None], None, None
+def cross_entropy(logits: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor) -> Terms:
+    """Each token's loss, and the gradient of their weighted sum."""
+    logs = logits.float().log_softmax(-1)
+    is_target = torch.arange(logits.shape[-1], device=logits.device) == targets[..., None]
+    gradient = (logs.exp() - is_target.float()) * weights[..., None]
+    return -logs.gather(-1, targets[..., None])[..., 0], gradient.to(logits.dtype)
 
 
-def distillation(teacher_states: torch.Tensor, teacher_head: Head, temperature: float) -> ChunkLoss:
-    def loss(logits: torch.Tensor, part: slice) -> torch.Tensor:
-        with torch.no_grad():
-            teacher_logits = teacher_head(teacher_states[part])
-        if teacher_logits.shape[-1] != logits.shape[-1]:  # the longer table ends in padding
-            shared = min(teacher_logits.shape[-1], logits.shape[-1])
-            logits, teacher_logits = logits[..., :shared], teacher_logits[..., :shared]
-        return _Divergence.apply(logits, teacher_logits, temperature)
+def divergence(logits: torch.Tensor, teacher_logits: torch.Tensor, weights: torch.Tensor, temperature: float) -> Terms:
+    """Each token's KL(teacher || student), and the gradient of their weighted sum."""
+    teacher = (teacher_logits.float() / temperature).log_softmax(-1)
+    student = (logits.float() / temperature).log_softmax(-1)
+    wanted = teacher.exp()
+    losses = teacher.sub_(student).mul_(wanted).sum(-1)
+    return losses, student.exp_().sub_(wanted).mul_((weights / temperature)[..., None]).to(logits.dtype)
 
-    return loss
+
+@dataclass(frozen=True)
+class Distillation:
+    teacher_head: Head
+    temperature: float
 
 
 @dataclass(frozen=True)
@@ -60,28 +53,58 @@ class ChunkedHead:
     head: Head
     head_trains: bool
     vocab_size: int
+    is_compiled: bool = False
 
-    def loss(self, states: torch.Tensor, weights: torch.Tensor, per_token: ChunkLoss) -> torch.Tensor:
-        """(tokens, width) and (tokens, sums) -> (sums,). Only the gradient of the sums' total is right."""
-        most = max(CHUNK_ELEMENTS.get(states.device.type, CHUNK_ELEMENTS["cuda"]) // self.vocab_size, 1)
-        size = -(-len(states) // -(-len(states) // most))  # equal chunks, as a short last one is slow
-        parts = [slice(start, start + size) for start in range(0, len(states), size)]
+    def _chunk(
+        self, states: torch.Tensor, wanted: torch.Tensor, weights: torch.Tensor, teacher: Distillation | None
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The logits, the weighted sums, and their total's gradient by the logits."""
+        states, wanted, weights = in_fixed_size(states, wanted, weights)
+        logits = self.head(states)
+        if teacher:
+            wanted = teacher.teacher_head(wanted)
+            if wanted.shape[-1] != logits.shape[-1]:  # the longer table ends in padding
+                shared = min(wanted.shape[-1], logits.shape[-1])
+                logits, wanted = logits[..., :shared], wanted[..., :shared]
+        terms: Callable[..., Terms] = divergence if teacher else cross_entropy
+        with torch.no_grad():
+            inputs = [logits.detach(), wanted.detach(), weights.sum(-1)]
+            if self.is_compiled:
+                inputs, terms = [leave_open(tensor, (_TYPICAL_CHUNK,)) for tensor in inputs], compiled(terms)
+            losses, gradient = terms(*inputs, *([teacher.temperature] if teacher else []))
+            return logits, (losses[..., None] * weights).flatten(0, -2).sum(0), gradient
 
-        def chunk_loss(chunk: torch.Tensor, part: slice) -> torch.Tensor:
-            return (per_token(self.head(chunk), part)[..., None] * weights[part]).flatten(0, -2).sum(0)
+    def _carrying_chunk(self, *arguments: Any) -> torch.Tensor:
+        return _carrying(*self._chunk(*arguments))
 
+    def loss(
+        self, states: torch.Tensor, wanted: torch.Tensor, weights: torch.Tensor, teacher: Distillation | None = None
+    ) -> torch.Tensor:
+        """(tokens, width) and (tokens, sums) -> (sums,). Only the gradient of the sums' total is right.
+
+        `wanted` is the target tokens or, with a teacher, its states.
+        """
+        elements = CHUNK_ELEMENTS.get(states.device.type, CHUNK_ELEMENTS["cuda"])
+        elements *= _COMPILED_GPU_FACTOR if self.is_compiled and states.is_cuda else 1
+        count = -(-len(states) // max(elements // self.vocab_size, 1))  # of equal size, as a short last one is slow
+        chunks = list(zip(*(tensor.tensor_split(count) for tensor in (states, wanted, weights)), strict=True))
         if not (torch.is_grad_enabled() and states.requires_grad):
-            return torch.stack([chunk_loss(states[part], part) for part in parts]).sum(0)
+            return torch.stack([self._chunk(own, goal, part, teacher)[1] for own, goal, part in chunks]).sum(0)
         if self.head_trains:
-            return torch.stack([checkpoint(chunk_loss, states[part], part, use_reentrant=False) for part in parts]).sum(
-                0
-            )
+            sums = [checkpoint(self._carrying_chunk, *chunk, teacher, use_reentrant=False) for chunk in chunks]
+            return torch.stack(sums).sum(0)
         # With a frozen head, each chunk's gradient is taken at once, so its logits are neither kept nor recomputed.
         losses, gradients = [], []
-        for part in parts:
-            chunk = states[part].detach().requires_grad_()
-            loss = chunk_loss(chunk, part)
-            gradients.append(torch.autograd.grad(loss.sum(), chunk)[0])
-            losses.append(loss.detach())
-        carrier = (states.float() * torch.cat(gradients)).sum()
-        return torch.stack(losses).sum(0) + (carrier - carrier.detach()) / weights.shape[-1]
+        for own, goal, part in chunks:
+            own = own.detach().requires_grad_()
+            logits, loss, gradient = self._chunk(own, goal, part, teacher)
+            losses.append(loss)
+            gradients += torch.autograd.grad(logits, own, gradient)
+            del logits, gradient
+        return _carrying(states, torch.stack(losses).sum(0), torch.cat(gradients))
+
+
+def _carrying(inputs: torch.Tensor, sums: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    """`sums`, with `gradient` as their total's gradient by `inputs`."""
+    carrier = (inputs.float() * gradient).sum()
+    return sums + (carrier - carrier.detach()) / len(sums)

@@ -47,7 +47,7 @@ class Validator:
 
     @torch.no_grad()
     def __call__(self, root: Any, skips: SkipLog, stop: StopRequest) -> dict[str, float]:
-        results = {data_set.entry.name: self._loss(root.eval(), data_set, skips, stop) for data_set in self.sets}
+        results = {data_set.entry.name: self._loss(root, data_set, skips, stop) for data_set in self.sets}
         release_gathered(root)
         mean = sum(loss * tokens for loss, tokens in results.values()) / sum(tokens for _, tokens in results.values())
         each = {f"val_loss/{name}": loss for name, (loss, _) in results.items()} if len(results) > 1 else {}

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ultravox.engine.llm_families import packed_family
+from ultravox.engine.llm_families import decoder_of
+from ultravox.engine.runner import Head
 from ultravox.model.audio_encoders import encode_padded_whisper, frame_count
 from ultravox.model.input_errors import require
 from ultravox.model.ultravox_model import UltravoxModel
 from ultravox.training.batching.batches import MicroBatch
-from ultravox.training.objectives.losses import ChunkedHead, cross_entropy, distillation
+from ultravox.training.objectives.losses import ChunkedHead
 from ultravox.training.objectives.root import PassPlan, TrainingRoot
 
 _SHORTEST_ROW, _SHORTEST_CHUNK = 64, 256
@@ -47,19 +48,22 @@ class XlaRoot(TrainingRoot):
 
     def __init__(self, model: UltravoxModel, teacher: Any = None, temperature: float = 2.0) -> None:
         super().__init__(model, teacher, temperature, packed=False)
-        self.family = packed_family(model.language_model.config)
+
+    def head(self, llm: Any) -> Head:
+        return self.logits_of(llm)
 
     def _hear_padded(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
         """(chunks x tokens, width) with padding, and the index in it of each real token."""
         config, tower, stack = self.model.config, self.model.audio_tower, self.model.config.stack_factor
-        features = [chunk.features for chunk in batch.chunks if chunk.features is not None]
+        chunks: Any = batch.audio.live or []
+        features = [chunk.features for chunk in chunks]
         count = _bucket(-(-len(features) // self.rows), 1) * self.rows
         longest = max((chunk.shape[1] for chunk in features), default=1)
         time = min(_bucket(longest, _SHORTEST_CHUNK), 2 * config.audio_config.max_source_positions)
         tokens = -(-(time // 2) // stack)
         mels, lengths = torch.zeros(count, config.audio_config.num_mel_bins, time), torch.full((count,), 2)
         dropped, kept, real = torch.zeros(count, 1, dtype=torch.long), torch.zeros(count, 1, dtype=torch.long), []
-        for index, (chunk, values) in enumerate(zip(batch.chunks, features, strict=True)):
+        for index, (chunk, values) in enumerate(zip(chunks, features, strict=True)):
             mels[index, :, : values.shape[1]], lengths[index], dropped[index] = values, values.shape[1], chunk.dropped
             kept[index] = frame_count(config.audio_config, values.shape[1]) - chunk.dropped
             real += [index * tokens + token for token in range(-(-int(kept[index]) // stack))]
@@ -78,14 +82,14 @@ class XlaRoot(TrainingRoot):
         steps = torch.arange(embeddings.shape[1])
         future = (steps > steps[:, None])[None, None]
         masks = {"full_attention": future}
-        for window in filter(None, self.family.windows(self._decoder(llm).config) if self.family else []):
+        for window in filter(None, self.windows(llm)):
             masks["sliding_attention"] = future | (steps <= steps[:, None] - window)
         lowest = torch.finfo(embeddings.dtype).min
-        additive = {kind: self._place(mask.to(embeddings.dtype) * lowest) for kind, mask in masks.items()}
-        by_layer = getattr(self._decoder(llm).config, "layer_types", None) and len(additive) > 1
+        additive = {kind: self.place(mask.to(embeddings.dtype) * lowest) for kind, mask in masks.items()}
+        by_layer = getattr(decoder_of(llm).config, "layer_types", None) and len(additive) > 1
         mask = additive if by_layer else list(additive.values())[-1]
         with self.model.precision_for(llm):
-            outputs = self._decoder(llm)(inputs_embeds=embeddings, attention_mask=mask, use_cache=False)
+            outputs = decoder_of(llm)(inputs_embeds=embeddings, attention_mask=mask, use_cache=False)
         return outputs.last_hidden_state.to(self.model.dtype)
 
     def forward(self, batch: MicroBatch, plan: PassPlan) -> torch.Tensor:
@@ -103,18 +107,17 @@ class XlaRoot(TrainingRoot):
         def columns(places: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
             return self.place_rows(grid.scattered(places, values)).transpose(0, 1)
 
-        head = ChunkedHead(self.head(llm), self._head_trains, grid.rows * int(self.model.config.vocab_size or 1))
-        weights, split, losses = self._token_weights(batch, plan), batch.cross_entropy_tokens, []
+        head = ChunkedHead(self.head(llm), self.head_trains, grid.rows * int(self.model.config.vocab_size or 1))
+        weights, split, losses = plan.token_weights(batch.distilled_ends), batch.cross_entropy_tokens, []
         if split:
             targets = columns(predict_at, batch.targets)
-            losses.append(head.loss(states, columns(predict_at[:split], weights[:split]), cross_entropy(targets)))
+            losses.append(head.loss(states, targets, columns(predict_at[:split], weights[:split])))
         if teacher is not None:
-            with self._as_teacher() as reader:
+            with self.as_teacher() as reader:
                 embeddings = reader.get_input_embeddings()(self.place_rows(grid.padded(teacher.ids)))
                 taught = self._states(reader, embeddings.to(self.model.dtype)).flatten(0, 1)
                 taught = F.embedding(columns(predict_at[split:], grid.places(teacher.predict_at, teacher.ids)), taught)
-            divergence = distillation(taught, self._teacher_head, self.temperature)
-            losses.append(head.loss(states, columns(predict_at[split:], weights[split:]), divergence))
+            losses.append(head.loss(states, taught, columns(predict_at[split:], weights[split:]), self.distillation))
         return F.pad(torch.stack(losses).sum(0), (0, 1))
 
     def finish_pass(self) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ultravox.data.data_set import SkippedRow
 from ultravox.data.skip_log import SkipLog
+from ultravox.engine.compiling import seconds_compiling
 from ultravox.training.checkpoints.progress import Progress
 from ultravox.training.reporting.reporter import Reporter
 from ultravox.training.setup.schedule import Schedule
@@ -20,6 +21,7 @@ class Ledger:
     def __init__(self, progress: Progress, schedule: Schedule, skips: SkipLog, reporter: Reporter | None) -> None:
         self.progress, self.schedule, self.skips, self.reporter = progress, schedule, skips, reporter
         self._began = time.perf_counter() - progress.seconds
+        self._compiled_before = seconds_compiling()
 
     def seconds(self) -> float:
         return time.perf_counter() - self._began
@@ -52,6 +54,7 @@ class Ledger:
             figures = {"loss": sum(losses) / len(losses), "grad_norm": result.grad_norm, "learning_rate": learning_rate}
             figures |= {} if result.ctc_loss is None else {"ctc_loss": result.ctc_loss}
             figures |= {"samples": progress.samples, "audio_seconds": progress.audio_seconds}
+            figures |= {"compile_seconds": spent} if (spent := seconds_compiling() - self._compiled_before) else {}
             self.report(figures | {"seconds": self.seconds(), "peak_memory_mb": result.peak_memory_mb})
             losses.clear()
 

@@ -7,14 +7,11 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from ultravox.engine.compiling import compile_layers
-from ultravox.engine.sharded_loading import install_shards, load_shards
-from ultravox.engine.sharding import assign, build_mesh, held_share, release_gathered, shard
-from ultravox.model.audio_encoders import WHISPER
+from ultravox.engine.loading import ModelLoader
+from ultravox.engine.sharding import assign, build_mesh, held_share, release_gathered
 from ultravox.model.backbones import Backbone, backbones_of
 from ultravox.model.lora_adapters import is_adapter, plain_name
-from ultravox.model.model_files import open_weights
-from ultravox.model.ultravox_model import PROJECTOR, UltravoxModel, stored_backbone_weights
+from ultravox.model.ultravox_model import PROJECTOR
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.objectives.alignment import Aligner
 from ultravox.training.objectives.root import TrainingRoot
@@ -36,39 +33,18 @@ def assemble(
     root_class: type[TrainingRoot] = TrainingRoot,
 ) -> tuple[TrainingRoot, dict[str, Any]]:
     """The root, and the lazy tensors that model_load_dir laid over the backbones."""
-    config, shards = setup.config, {}
-    dtype: Any = config.dtype
-    checkpoint = open_weights(setup.load_dir) if setup.load_dir else {}
-
-    def load(backbone: Backbone, name: str) -> Any:
-        stored = stored_backbone_weights(checkpoint, backbone.attribute)
-        # The wav2vec2 family is small, and often published without safetensors, so it is sharded once loaded.
-        if mesh is None or (backbone.attribute == "audio_tower" and backbone.config.model_type != WHISPER):
-            # No kernels from the Hub: every backend must run the same arithmetic.
-            return backbone.load(dtype, stored, device_map={"": device}, use_kernels=False)
-        module, own = load_shards(backbone, dtype, stored, mesh, device)
-        shards.update({f"{name}.{key}": tensor for key, tensor in own.items()})
-        return module
-
-    audio, text = backbones_of(config)
-    model = UltravoxModel(config, load(audio, "model.audio_tower"), load(text, "model.language_model"))
-    model.multi_modal_projector.to(device)
+    loader, teacher = ModelLoader(setup.config, setup.load_dir, device, mesh), teacher_backbone(settings, setup)
+    model = loader.model()
     mark_trainable(model, settings)
-    loaded = model.claim_checkpoint(checkpoint, setup.new_adapters) if setup.load_dir else {}
-    teacher = teacher_backbone(settings, setup)
-    root = root_class(model, teacher and load(teacher, "teacher"), settings.loss_config.kl_temperature)
+    root = root_class(model, teacher and loader.backbone(teacher, "teacher"), settings.loss_config.kl_temperature)
     if settings.loss_config.teacher_hears_audio:
         root.teacher_projector = copy.deepcopy(model.multi_modal_projector).requires_grad_(False)
-    if root.family is None:
-        kinds = " or ".join(dict.fromkeys(one.config.model_type for one in (text, teacher) if one))
+    if not root.packs_tokens and root_class is TrainingRoot:
+        kinds = " or ".join(dict.fromkeys(llm.config.model_type for llm in root.llms))
         log.info("This '%s' LLM trains on the plain padded forward, which is slower.", kinds)
     if settings.gradient_checkpointing:
-        for backbone in (model.language_model, *([model.audio_tower] if root.encoder_trains else [])):
-            backbone.activation_checkpointing_enable({"use_reentrant": False})
-            backbone.disable_input_require_grads()  # only reentrant checkpointing needs that
-    if mesh is not None:
-        shard(root, mesh)
-        install_shards(root, shards, device)
+        root.recompute_layers()
+    loaded = loader.finish(root, setup.new_adapters)
     set_starting_values(root, loaded, settings.seed)
     frozen_copies = {PROJECTOR: root.teacher_projector, "language_model": None if setup.teacher else root.teacher}
     for prefix, module in frozen_copies.items():
@@ -100,7 +76,7 @@ def load_root(settings: TrainSettings, prepared: Preparation, ranks: Ranks) -> t
         shares = ranks.gather(held_share(root))
         log.info("The ranks hold from %.2f%% to %.2f%% of the weights each.", 100 * min(shares), 100 * max(shares))
     if settings.torch_compile:
-        compile_layers(root)
+        root.compile_layers()
     return root, loaded
 
 
@@ -112,7 +88,5 @@ def teacher_backbone(settings: TrainSettings, setup: ModelSetup) -> Backbone | N
 
 def set_starting_values(root: TrainingRoot, loaded: dict[str, Any], seed: int) -> None:
     for name, weight in root.model.tensors_by_plain_name().items():
-        if name in loaded:
-            assign(weight, loaded[name])
-        elif name.startswith(PROJECTOR) or is_adapter(name):
+        if name not in loaded and (name.startswith(PROJECTOR) or is_adapter(name)):
             assign(weight, first_value(name, weight.shape, seed, root.model.config.norm_init))

@@ -1,26 +1,23 @@
 """Everything about a run that can be worked out, and refused, before any weights load."""
 
 import dataclasses
-import hashlib
-import json
 import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from ultravox.cli.launcher import usable_cores
 from ultravox.data.augmentation import read_augmentations
 from ultravox.data.data_set import DataSet, SkippedRow
 from ultravox.data.mix import Mix
-from ultravox.data.opening import open_sets
+from ultravox.data.opening import cache_folder_of, open_sets
 from ultravox.data.settings import DatasetArgs, SetChoice
 from ultravox.data.skip_log import too_many_skipped
 from ultravox.data.trained_defaults import adopt_conversations
-from ultravox.engine.cpu_shapes import LENGTH_STEP
+from ultravox.engine.compile_policy import Work, choose_compiling
 from ultravox.engine.llm_families import all_packed
+from ultravox.engine.runner import audio_packer
 from ultravox.evaluation.scoring import check_scoring
 from ultravox.model.chat_text import ChatText
 from ultravox.model.input_errors import InputError, require
@@ -38,6 +35,7 @@ from ultravox.training.setup.model_setup import ModelSetup, set_up_model, set_up
 from ultravox.training.setup.optimization import check_schedule
 from ultravox.training.setup.schedule import Schedule, interval
 from ultravox.training.setup.settings import TrainSettings
+from ultravox.training.setup.workload import training_work
 from ultravox.training.setup.xla_backend import check_for_xla, join_xla
 from ultravox.training.step import StepRunner
 
@@ -76,18 +74,11 @@ def quick_check(data_set: DataSet, maker: ExampleMaker, max_share: float) -> Non
         raise too_many_skipped(len(problems), len(rows), max_share, problems[0])
 
 
-def data_identity(data_set: DataSet) -> str:
-    templates = dataclasses.asdict(dataclasses.replace(data_set.entry, name="", path=None, eval_config=None))
-    described = json.dumps([data_set.source.fingerprint, templates], sort_keys=True, default=str)
-    digest = hashlib.sha256(described.encode()).hexdigest()[:12]
-    return f"{data_set.size} rows with checksum {digest}, weight {data_set.weight:g}, {data_set.loss_function}"
-
-
 def _identity(settings: TrainSettings, setup: ModelSetup, mix: Mix | None, steps: int, ranks: Ranks) -> dict[str, Any]:
     sets = mix.sets if mix else []
     streams = any(data_set.source.is_stream for data_set in sets)
     derived = {
-        "train_sets": [data_identity(data_set) for data_set in sets],
+        "train_sets": [data_set.identity() for data_set in sets],
         "the global batch (batch_size x grad_accum_steps x num_processes)": mix and mix.global_batch,
         "the number of steps (max_steps or num_epochs)": steps,
         "num_processes, which splits streams,": ranks.size if streams else None,
@@ -138,12 +129,12 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
         check_for_xla(settings, setup.config)
     processor, tokenizer = set_up_processor(settings, setup)
     adopt_conversations(processor, train_sets, settings.loss_mask_type)
+    packs = settings.backend != "xla"
     collator = Collator(
-        packed=all_packed(setup.config.text_config, setup.teacher and setup.teacher.config)
-        and settings.backend != "xla",
+        packed=packs and all_packed(setup.config.text_config, setup.teacher and setup.teacher.config),
+        packer=audio_packer(setup.config, ranks.device, packs),
         passes=settings.grad_accum_steps,
         max_tokens=settings.pass_token_limit(ranks.device.type),
-        multiple_of=LENGTH_STEP if ranks.device.type == "cpu" and dtype != torch.float32 else 1,
     )
     varies = settings.augmentation_variants and any(augmentation.is_random for augmentation in augmentations)
     variants = Variants(settings.augmentation_variants, settings.seed) if varies else Variants()
@@ -159,6 +150,9 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
         seed = settings.seed if order.shuffle_seed is None else order.shuffle_seed
         mix = Mix(train_sets, global_batch, seed, shuffle=order.shuffle is not False)
         steps = settings.max_steps if settings.max_steps > 0 else math.ceil(settings.num_epochs * mix.steps_per_epoch)
+    work = training_work(mix, maker, steps, ranks.size) if mix and settings.torch_compile is None else Work(0, 0)
+    cache_folder = cache_folder_of(settings.cache_dir)
+    settings.torch_compile = choose_compiling(settings.torch_compile, setup.config, work, ranks, cache_folder)
     workers = settings.num_workers
     if workers is None:
         workers = max(min(_MAX_WORKERS, usable_cores() // ranks.local_size - 1), 0)

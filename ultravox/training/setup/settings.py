@@ -188,8 +188,8 @@ class TrainSettings:
     """auto, cpu, cuda or mps."""
     gradient_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
-    torch_compile: bool = False
-    """Compile the LLM's norms and MLPs. It saves memory, but measured slower; see docs/performance.md."""
+    torch_compile: bool | None = None
+    """Compile the layers and the loss: true, false or auto. Unset: auto, which does where the run repays it."""
 
     exp_name: str | None = None
     """The run's name in W&B and in the default output_dir."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ultravox.engine.llm_families import FAMILIES, packed_family
+from ultravox.engine.llm_families import FAMILIES, is_dense
 from ultravox.engine.sharding import layers_to_wrap, replace_parameters
 from ultravox.model.audio_encoders import WHISPER
 from ultravox.model.input_errors import InputError, require
@@ -16,8 +16,6 @@ from ultravox.training.objectives.xla_root import XlaRoot
 from ultravox.training.setup.settings import TrainSettings
 
 log = logging.getLogger(__name__)
-
-_MIXTURES_OF_EXPERTS = ("mixtral", "qwen3_moe")
 
 
 def _xla(module: str = "") -> Any:
@@ -32,8 +30,8 @@ def join_xla() -> Ranks:
 def check_for_xla(settings: TrainSettings, config: UltravoxConfig) -> None:
     if config.audio_config.model_type != WHISPER:
         raise InputError("backend xla needs a Whisper encoder: padding to fixed shapes changes wav2vec2's output.")
-    if packed_family(config.text_config) is None or config.text_config.model_type in _MIXTURES_OF_EXPERTS:
-        dense = ", ".join(name for name in FAMILIES if name not in _MIXTURES_OF_EXPERTS)
+    if not is_dense(config.text_config):
+        dense = ", ".join(name for name, family in FAMILIES.items() if family.dense)
         raise InputError(f"backend xla cannot lay out this '{config.text_config.model_type}' LLM. It takes: {dense}.")
     refused = {
         "eval_sets": settings.do_eval and settings.eval_sets,

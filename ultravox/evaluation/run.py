@@ -8,33 +8,35 @@ from typing import Any
 
 from ultravox.data.augmentation import read_augmentations
 from ultravox.data.data_set import DataSet
-from ultravox.data.opening import open_sets
+from ultravox.data.opening import cache_folder_of, open_sets
+from ultravox.data.tokenization import ChatTokenizer
+from ultravox.engine.compile_policy import Work, choose_compiling
 from ultravox.engine.decoding import Decoding
 from ultravox.engine.generation import generate
+from ultravox.engine.loading import load_runner
+from ultravox.engine.runner import ModelRunner
 from ultravox.engine.sharding import build_mesh, release_gathered
 from ultravox.evaluation.answering import Answerer
 from ultravox.evaluation.history import read_history
 from ultravox.evaluation.scoring import Evaluator, check_scoring
 from ultravox.evaluation.settings import EvaluateSettings
 from ultravox.inference.responder import Responder
-from ultravox.model.model_files import current_revision
+from ultravox.model.model_files import current_revision, portable_id
 from ultravox.model.ultravox_processing import UltravoxProcessor
+from ultravox.model.wandb_artifacts import local_source
 from ultravox.runtime.durable_files import make_output_folder
 from ultravox.runtime.hardware import choose_device, choose_dtype, tune_allocator
 from ultravox.runtime.journal import Journal, journal
 from ultravox.runtime.ranks import Ranks, join_ranks
-from ultravox.training.objectives.root import TrainingRoot
-from ultravox.training.setup.assembly import assemble
-from ultravox.training.setup.model_setup import set_up_model, set_up_processor
-from ultravox.training.setup.preparation import data_identity
-from ultravox.training.setup.settings import TrainSettings
 
 _UNFINISHED_FILE = "predictions.partial-work"
+# Only for judging whether compiling pays.
+_TYPICAL_PROMPT_TOKENS, _TYPICAL_REPLY_TOKENS = 64, 32
 
 
 def score_model(
-    settings: TrainSettings | EvaluateSettings,
-    root: TrainingRoot,
+    settings: EvaluateSettings,
+    runner: ModelRunner,
     processor: UltravoxProcessor,
     ranks: Ranks,
     sets: list[DataSet],
@@ -43,27 +45,18 @@ def score_model(
     weights: Any,
 ) -> dict[str, dict[str, Any]]:
     """`source` is the model's folder or id, and `weights` changes whenever its weights do."""
-    decoding, sharded = Decoding(settings.eval_max_tokens, settings.eval_temperature), hasattr(root, "reshard")
-    responder = Responder(
-        functools.partial(generate, root.eval(), ranks if sharded else None),
-        processor,
-        decoding,
-        root.model.stop_ids,
-        sharded,
-    )
+    decoding, sharded = Decoding(settings.eval_max_tokens, settings.eval_temperature), runner.is_sharded
+    answer = functools.partial(generate, runner, ranks if sharded else None)
+    responder = Responder(answer, processor, decoding, runner.model.stop_ids, sharded)
     augmentations = read_augmentations(settings.eval_augmentations, "eval_augmentations")
     opened: list[Journal] = []
     with contextlib.ExitStack() as stack:
 
         def open_journal() -> None:
             # All that the predictions depend on. The metric, the batch size and the ranks may change.
-            identity = [
-                weights,
-                processor.config.to_dict(),
-                processor.tokenizer.chat_template,
-            ]
+            identity = [weights, processor.config.to_dict(), processor.tokenizer.chat_template]
             identity += [dataclasses.asdict(decoding), settings.seed, settings.eval_augmentations, settings.eval_turns]
-            identity += [(one.entry.name, one.max_seconds, data_identity(one)) for one in sets]
+            identity += [(one.entry.name, one.max_seconds, one.identity()) for one in sets]
             opened.append(stack.enter_context(journal(folder / _UNFINISHED_FILE, identity)))
 
         ranks.on_first(open_journal)
@@ -75,7 +68,7 @@ def score_model(
         name = Path(source).name if Path(source).is_dir() else source
         evaluator = Evaluator(answerer, responder, settings.eval_references, settings.group_by)
         results = evaluator.run(sets, folder, name, read_history(source))
-    release_gathered(root)
+    release_gathered(runner)
     return results
 
 
@@ -84,17 +77,29 @@ def evaluate(settings: EvaluateSettings) -> None:
     sets = open_sets(settings.eval_sets, settings.data_sets, args, "test", cache_dir=settings.cache_dir)
     read_augmentations(settings.eval_augmentations, "eval_augmentations")
     tune_allocator(settings.use_fsdp)
-    ranks, frozen = (
-        join_ranks(choose_device(settings.device)),
-        TrainSettings(
-            model_load_dir=settings.model, loop_guard_tokens=settings.loop_guard_tokens, constrain=settings.constrain
-        ),
+    ranks, source = join_ranks(choose_device(settings.device)), local_source(portable_id(settings.model))
+    processor = UltravoxProcessor.from_pretrained(source)
+    config = processor.config
+    config.dtype = choose_dtype(settings.data_type, ranks.device.type)
+    config.update(
+        {key: value for key in ("loop_guard_tokens", "constrain") if (value := vars(settings)[key]) is not None}
     )
-    setup = set_up_model(frozen, choose_dtype(settings.data_type, ranks.device.type))
-    check_scoring(sets, settings.eval_references, settings.group_by, setup.config)
-    folder = make_output_folder(Path(settings.output_dir or "runs/evaluation").expanduser())
-    processor, _ = set_up_processor(frozen, setup)
-    mesh = build_mesh(ranks, None) if settings.use_fsdp and ranks.size > 1 else None
-    root, _ = assemble(frozen, setup, ranks.device, mesh)
-    source = str(setup.load_dir)
-    score_model(settings, root, processor, ranks, sets, folder, source, current_revision(source, "model"))
+    # A published model's config does not name its template's end of turn.
+    stops = ChatTokenizer(processor.chat).writer.stop_ids
+    config.stop_token_ids = list(dict.fromkeys([*stops, *(config.stop_token_ids or [])]))
+    check_scoring(sets, settings.eval_references, settings.group_by, config)
+    folder = make_output_folder(Path(str(settings.output_dir)).expanduser())
+    runner = load_runner(
+        config, source, ranks.device, build_mesh(ranks, None) if settings.use_fsdp and ranks.size > 1 else None
+    )
+    work, cache_folder = _work(settings, sets, ranks), cache_folder_of(settings.cache_dir)
+    if choose_compiling(settings.torch_compile, config, work, ranks, cache_folder):
+        runner.compile_layers()
+    score_model(settings, runner, processor, ranks, sets, folder, source, current_revision(source, "model"))
+
+
+def _work(settings: EvaluateSettings, sets: list[DataSet], ranks: Ranks) -> Work:
+    rows, reply = sum(one.size for one in sets) / ranks.size, min(settings.eval_max_tokens, _TYPICAL_REPLY_TOKENS)
+    # A GPU replays its steps from a graph, so only the prompt's pass costs its host time.
+    passes = rows / settings.eval_batch_size * (1 if ranks.device.type == "cuda" else reply)
+    return Work(rows * (_TYPICAL_PROMPT_TOKENS + reply), passes)

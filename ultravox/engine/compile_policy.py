@@ -1,0 +1,58 @@
+"""Decides whether layers are compiled. The choice depends on no clock, so a resumed run makes the same one."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ultravox.engine.compiling import keep_compiled_code, why_not_compilable
+from ultravox.engine.llm_families import is_dense, packed_family
+from ultravox.model.ultravox_config import UltravoxConfig
+from ultravox.runtime.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+_COMPILING_SECONDS = 90
+# What compiling saves in one direction through one layer: the host's time, and for each token and unit of the layer's
+# width, the time of element-wise work. The method is in docs/performance.md.
+_SAVED_SECONDS = {"cpu": (2e-4, 1.2e-8), "cuda": (5e-4, 4e-11)}
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one rank sends through the LLM, counting forward and backward apart."""
+
+    tokens: float
+    passes: float
+
+
+def _why_auto_declines(config: UltravoxConfig, work: Work, ranks: Ranks) -> str | None:
+    text, device = config.text_config.get_text_config(), ranks.device.type
+    if packed_family(config.text_config) is None or not is_dense(config.text_config):
+        return f"auto leaves a '{text.model_type}' LLM as it is"
+    if device not in _SAVED_SECONDS:
+        return f"auto does not compile for {device}"
+    if device == "cuda" and (ranks.size > 1 or config.dtype == torch.float32):
+        return "on GPUs, auto compiles only for one process in 16 bits, which is what has been measured"
+    each_pass, each_value = _SAVED_SECONDS[device]
+    saved = text.num_hidden_layers * (work.passes * each_pass + work.tokens * text.hidden_size * each_value)
+    if saved < _COMPILING_SECONDS:
+        return f"that would save about {saved:.0f} s, and take about {_COMPILING_SECONDS} s"
+    return None
+
+
+def choose_compiling(wanted: bool | None, config: UltravoxConfig, work: Work, ranks: Ranks, cache: Path) -> bool:
+    """`wanted` is torch_compile, with None for auto. Every rank gets the same answer, and the log gives its reason."""
+    if wanted is False:
+        return False
+    reason = "the LLM is quantized" if config.text_model_quantization else None
+    if reason := reason or (_why_auto_declines(config, work, ranks) if wanted is None else None):
+        log.info("Layers are not compiled: %s.", reason)
+        return False
+    keep_compiled_code(cache / "compiled")
+    if problem := next(filter(None, ranks.gather(why_not_compilable(ranks.device))), None):
+        log.warning("Layers are not compiled, so this runs eagerly and slower. Compiling fails here: %s", problem)
+        return False
+    log.info("Layers are compiled%s, so the first steps are slow.", "" if wanted else ", as there is work to repay it")
+    return True

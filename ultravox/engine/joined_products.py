@@ -1,0 +1,99 @@
+"""Frozen linear layers that read the same input, such as q, k and v, multiply as one in compiled code.
+
+Their weights are made neighbours in memory, so that there is no second copy, and each keeps its name and its shape.
+"""
+
+import collections
+import itertools
+import operator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx, nn
+
+_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+_LIBRARY = torch.library.Library("ultravox", "FRAGMENT")
+_LIBRARY.define("joined_product(Tensor rows, Tensor[] weights, bool backward) -> Tensor")
+
+
+def place_side_by_side(layer: nn.Module) -> None:
+    for part, names in itertools.product(layer.children(), _SIBLINGS):
+        linears = [getattr(child, "base_layer", child) for child in (getattr(part, name, None) for name in names)]
+        weights: list[Any] = [linear.weight for linear in linears if type(linear) is nn.Linear]
+        weights = [weight for weight in weights if not weight.requires_grad]
+        if len(weights) > 1 and _as_one(weights) is None:
+            for weight, rows in zip(weights, torch.cat(weights).split([len(one) for one in weights]), strict=True):
+                weight.data = rows
+
+
+def _as_one(weights: list[torch.Tensor]) -> torch.Tensor | None:
+    """The neighbours as one matrix, if that is what they are."""
+    first, rows = weights[0], sum(weight.shape[0] for weight in weights)
+    touching = all(one.data_ptr() + one.nbytes == other.data_ptr() for one, other in itertools.pairwise(weights))
+    if touching and first.untyped_storage().data_ptr() == weights[-1].untyped_storage().data_ptr():
+        return first.as_strided((rows, first.shape[1]), first.stride())
+    return None
+
+
+def _product(rows: torch.Tensor, weights: list[torch.Tensor], backward: bool) -> torch.Tensor:
+    joined = _as_one(weights)
+    joined = torch.cat(weights) if joined is None else joined  # a family that calls them in another order
+    return torch.mm(rows, joined) if backward else F.linear(rows, joined)
+
+
+def _shape(rows: torch.Tensor, weights: list[torch.Tensor], backward: bool) -> torch.Tensor:
+    return rows.new_empty(rows.shape[0], weights[0].shape[1] if backward else sum(one.shape[0] for one in weights))
+
+
+def _keep(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(*inputs[1])
+
+
+def _gradient(ctx: Any, upstream: torch.Tensor) -> Any:
+    weights = list(ctx.saved_tensors)
+    return torch.ops.ultravox.joined_product(upstream, weights, True), [None] * len(weights), None
+
+
+_LIBRARY.impl("joined_product", _product, "CompositeExplicitAutograd")
+torch.library.register_fake("ultravox::joined_product", _shape)
+torch.library.register_autograd("ultravox::joined_product", _gradient, setup_context=_keep)
+
+
+def _frozen_weight(node: fx.Node) -> Any:
+    if node.target is not F.linear or node.kwargs:
+        return None
+    weight: Any = node.args[1]
+    value = weight.meta.get("example_value")
+    frozen = weight.op == "placeholder" and not value.requires_grad
+    return weight if frozen and value.dtype == node.meta["example_value"].dtype else None
+
+
+def join_products(module: fx.GraphModule) -> None:
+    """Rewrites a graph that torch.compile has captured, and those inside it, such as a checkpointed layer's."""
+    for inner in module.children():
+        if isinstance(inner, fx.GraphModule):
+            join_products(inner)
+    graph, by_input = module.graph, collections.defaultdict(list)
+    for node in graph.nodes:
+        if _frozen_weight(node) is not None:
+            by_input[node.args[0]].append(node)
+    for inputs, nodes in by_input.items():
+        if len(nodes) == 1:
+            continue
+        weights: list[Any] = [node.args[1] for node in nodes]
+        values = [weight.meta["example_value"] for weight in weights]
+        with graph.inserting_before(nodes[0]):
+            rows = graph.call_method("flatten", (graph.call_method("to", (inputs, values[0].dtype)), 0, -2))
+            product = graph.call_function(torch.ops.ultravox.joined_product.default, (rows, weights, False))
+            product = graph.call_method("unsqueeze", (product, 0))  # a packed sequence is a batch of one
+            parts = graph.call_method("split", (product, [len(value) for value in values], -1))
+        for place, node in enumerate(nodes):
+            with graph.inserting_before(node):
+                part = graph.call_function(operator.getitem, (parts, place))
+                if bias := next(iter(node.args[2:]), None):
+                    part = graph.call_function(operator.add, (part, graph.call_method("to", (bias, values[0].dtype))))
+            node.replace_all_uses_with(part)
+            graph.erase_node(node)
+    module.recompile()

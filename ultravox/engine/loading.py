@@ -1,0 +1,67 @@
+"""Loads a model for any command: whole on one device, or sharded as it is read."""
+
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from ultravox.engine.runner import ModelRunner
+from ultravox.engine.sharded_loading import install_shards, load_shards
+from ultravox.engine.sharding import assign, shard
+from ultravox.model.audio_encoders import WHISPER
+from ultravox.model.backbones import Backbone, backbones_of
+from ultravox.model.model_files import open_weights
+from ultravox.model.ultravox_config import UltravoxConfig
+from ultravox.model.ultravox_model import UltravoxModel, stored_backbone_weights
+
+
+class ModelLoader:
+    """`source` is the checkpoint to lay over the backbones, if any. Call `model`, build a runner, then `finish`."""
+
+    def __init__(
+        self, config: UltravoxConfig, source: str | None, device: torch.device, mesh: DeviceMesh | None = None
+    ) -> None:
+        self.config, self.device, self.mesh = config, device, mesh
+        self._checkpoint = open_weights(source) if source else None
+        self._shards: dict[str, torch.Tensor] = {}
+
+    def backbone(self, backbone: Backbone, name: str) -> Any:
+        """`name` is what the runner will call it."""
+        dtype: Any = self.config.dtype
+        stored = stored_backbone_weights(self._checkpoint or {}, backbone.attribute)
+        # The wav2vec2 family is small, and often published without safetensors, so it is sharded once loaded.
+        if self.mesh is None or (backbone.attribute == "audio_tower" and backbone.config.model_type != WHISPER):
+            # No kernels from the Hub: every backend must run the same arithmetic.
+            return backbone.load(dtype, stored, device_map={"": self.device}, use_kernels=False)
+        module, own = load_shards(backbone, dtype, stored, self.mesh, self.device)
+        self._shards.update({f"{name}.{key}": tensor for key, tensor in own.items()})
+        return module
+
+    def model(self) -> UltravoxModel:
+        """Its projector is in float32, as it was trained. Nothing else has a gradient."""
+        backbones = (self.backbone(one, f"model.{one.attribute}") for one in backbones_of(self.config))
+        model = UltravoxModel(self.config, *backbones).requires_grad_(False).eval()
+        model.compute_dtype = model.dtype
+        model.multi_modal_projector.to(self.device, torch.float32).requires_grad_()
+        return model
+
+    def finish(self, runner: ModelRunner, new_adapters: tuple[str, ...] = ()) -> dict[str, Any]:
+        """Shard the runner, and fill in the checkpoint's tensors, which are returned lazy and by plain name."""
+        loaded = {} if self._checkpoint is None else runner.model.claim_checkpoint(self._checkpoint, new_adapters)
+        if self.mesh is not None:
+            shard(runner, self.mesh)
+            install_shards(runner, self._shards, self.device)
+        tensors = runner.model.tensors_by_plain_name()
+        for name, stored in loaded.items():
+            assign(tensors[name], stored)
+        return loaded
+
+
+def load_runner(
+    config: UltravoxConfig, source: str, device: torch.device, mesh: DeviceMesh | None = None
+) -> ModelRunner:
+    """A saved model, to answer with."""
+    loader = ModelLoader(config, source, device, mesh)
+    runner = ModelRunner(loader.model())
+    loader.finish(runner)
+    return runner
