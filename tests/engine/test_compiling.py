@@ -90,7 +90,7 @@ def test_joined_weights_keep_their_values_and_have_no_second_copy():
         ("llama", 1e3, "cpu", 1, "not compiled: that would save about 0 s"),
         ("llama", 1e10, "cpu", 1, "are compiled, as there is work to repay it"),
         ("mixtral", 1e10, "cpu", 1, "leaves a 'mixtral' LLM as it is"),
-        ("llama", 1e14, "cuda", 8, "only for one process"),
+        ("llama", 1e14, "cuda", 8, "have not been run on a GPU"),
     ],
 )
 def test_auto_says_what_it_chose(family, tokens, device, ranks, said, tmp_path, log):

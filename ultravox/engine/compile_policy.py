@@ -4,8 +4,6 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from ultravox.engine.compiling import keep_compiled_code, why_not_compilable
 from ultravox.engine.llm_families import is_dense, packed_family
 from ultravox.model.ultravox_config import UltravoxConfig
@@ -33,8 +31,8 @@ def _why_auto_declines(config: UltravoxConfig, work: Work, ranks: Ranks) -> str 
         return f"auto leaves a '{text.model_type}' LLM as it is"
     if device not in _SAVED_SECONDS:
         return f"auto does not compile for {device}"
-    if device == "cuda" and (ranks.size > 1 or config.dtype == torch.float32):
-        return "on GPUs, auto compiles only for one process in 16 bits, which is what has been measured"
+    if device == "cuda":
+        return "compiled layers have not been run on a GPU. --torch_compile true tries them"
     each_pass, each_value = _SAVED_SECONDS[device]
     saved = text.num_hidden_layers * (work.passes * each_pass + work.tokens * text.hidden_size * each_value)
     if saved < _COMPILING_SECONDS:

@@ -55,7 +55,7 @@ def _generate_packed(
         states, cache = read_prompts(runner, prompts)
     scores, written = runner.head(llm)(states), runner.place(torch.from_numpy(_left_padded(prompts)[0].clip(min=0)))
     stops, chooser = set(model.stop_ids), TokenChooser(decoding, model, scores.device, written.shape[1])
-    replayed = scores.is_cuda and not runner.is_sharded and is_dense(llm.config)
+    replayed = scores.is_cuda and runner.is_compiled and not runner.is_sharded and is_dense(llm.config)
     plain_step = functools.partial(_step, runner, cache)
     step = ReplayedStep(plain_step) if replayed else plain_step
     replies: list[list[int]] = [[] for _ in prompts.rows]

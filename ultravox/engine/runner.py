@@ -28,10 +28,14 @@ def trains(module: nn.Module) -> bool:
     return any(weight.requires_grad for weight in module.parameters())
 
 
-def audio_packer(config: UltravoxConfig, device: torch.device, packed: bool = True) -> AudioPacker:
+def audio_packer(
+    config: UltravoxConfig, device: torch.device, packed: bool = True, compiles: bool = False
+) -> AudioPacker:
     packs = packed and config.audio_config.model_type == WHISPER
     fixed = packed and has_fixed_shapes(device, config.dtype)
-    return AudioPacker(config.audio_config, config.stack_factor, packs, fixed, packs and device.type == "cuda")
+    return AudioPacker(
+        config.audio_config, config.stack_factor, packs, fixed, packs and compiles and device.type == "cuda"
+    )
 
 
 def on_device(value: Value, device: torch.device) -> Value:
@@ -73,6 +77,7 @@ class ModelRunner(nn.Module):
                 compile_layer(layer, joined=not self.is_sharded)  # FSDP gathers each weight into memory of its own
         for layer in self.model.audio_tower.layers if self.packer.packs else []:
             compile_layer(layer, joined=False)  # its products are large already, and add their biases for free
+        self.packer = audio_packer(self.model.config, self.model.device, self.packer.packs, compiles=True)
         self.is_compiled = True
 
     def place(self, value: Value) -> Value:

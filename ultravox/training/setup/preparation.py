@@ -132,7 +132,7 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
     packs = settings.backend != "xla"
     collator = Collator(
         packed=packs and all_packed(setup.config.text_config, setup.teacher and setup.teacher.config),
-        packer=audio_packer(setup.config, ranks.device, packs),
+        packer=audio_packer(setup.config, ranks.device, packs, bool(settings.torch_compile)),
         passes=settings.grad_accum_steps,
         max_tokens=settings.pass_token_limit(ranks.device.type),
     )
