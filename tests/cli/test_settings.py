@@ -30,7 +30,7 @@ def test_later_files_override_earlier_ones_and_flags_override_files(tmp_path):
     ]
     settings = runs.settings([*files, *flags, "--pad_audio_to_30s", "--exp_name", "x"])
     assert (settings.lr, settings.seed, settings.batch_size, settings.backend) == (1e-3, 2, 3, "auto")
-    assert settings.alignment_config.steps == 0  # nothing comes from the demo
+    assert settings.eval_max_tokens == 256  # nothing comes from the demo
     assert dataclasses.astuple(settings.text_model_lora_config) == (8, 16, ["q_proj", "v_proj"], [])
     assert [(choice.name, choice.weight) for choice in settings.val_sets] == [("007", 1), ("y", 2)]
     assert settings.distils and settings.resume and settings.pad_audio_to_30s

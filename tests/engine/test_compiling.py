@@ -46,6 +46,15 @@ def test_compiled_layers_match_the_reference_under_fsdp(name, varied_rows, tmp_p
     assert_matches_reference(tmp_path / "run", varied_rows, keys)
 
 
+@pytest.mark.skipif(not LONG, reason="compiles for a minute")
+def test_compiled_bfloat16_follows_float32(varied_rows, tmp_path):
+    keys = options(tmp_path, "llama") | {"lr": 1e-3}
+    exact = runs.train(tmp_path / "exact", varied_rows, **keys | {"torch_compile": False})
+    fast = runs.train(tmp_path / "fast", varied_rows, **keys, data_type="bfloat16")
+    for key in ("loss", "grad_norm"):
+        assert runs.figures(fast, key) == pytest.approx(runs.figures(exact, key), rel=0.05)
+
+
 def test_no_new_shape_compiles_again_and_a_resumed_run_has_the_same_bits(rows, tmp_path):
     keys = options(tmp_path, "llama") | {
         "max_steps": 8,
