@@ -89,11 +89,7 @@ class Job:
         at_least(
             1,
             settings,
-            *(
-                key
-                for key in ("batch_size", "max_tokens", "rows_per_shard", "max_samples", "takes")
-                if hasattr(settings, key)
-            ),
+            *(key for key in ("batch_size", "max_tokens", "rows_per_shard", "max_samples") if hasattr(settings, key)),
         )
         self.settings, self.output = settings, Path(settings.output).expanduser().absolute()
         self.folder = self.output if into_folder else self.output.parent

@@ -109,7 +109,7 @@ class SpeakSettings(TaskSettings):
     voices: list[str] = structured()
     """Piper voices to take in turn: names such as en_US-john-medium, or .onnx files. Unset: three English ones."""
     takes: int = 1
-    """Clips of each row, each in the next voice and at a pace of its own."""
+    """Clips of each row, each in the next voice and at a pace of its own. 0 makes only the noise of noise_share."""
     pace: list[float] = structured()
     """The speed of speech, or the lowest and highest to draw from. Unset: 1, or 0.8 1.2 with several takes."""
     noise_share: float = 0.0

@@ -72,11 +72,11 @@ def _paces(settings: SpeakSettings) -> tuple[float, float]:
 def run(settings: SpeakSettings) -> None:
     if not 0 <= settings.noise_share <= 1:
         raise InputError(f"--noise_share must be from 0 to 1, not {settings.noise_share:g}.")
-    if settings.takes > _MAX_TAKES:
-        raise InputError(f"--takes may be at most {_MAX_TAKES}, not {settings.takes}.")
+    if not (0 if settings.noise_share else 1) <= settings.takes <= _MAX_TAKES:
+        raise InputError(f"--takes must be from 1 to {_MAX_TAKES}, or 0 with --noise_share, not {settings.takes}.")
     at_least(0, settings, "seed")
     paces, job = _paces(settings), Job(settings)
-    voices = [(Path(name).name, load_voice(name)) for name in settings.voices or DEFAULT_VOICES]
+    voices = [(Path(name).name, load_voice(name)) for name in settings.voices or DEFAULT_VOICES if settings.takes]
 
     def saved(values: Values, samples: np.ndarray, index: int, ending: str) -> Values:
         job.audio_folder.mkdir(parents=True, exist_ok=True)
