@@ -76,3 +76,12 @@ def test_pace_sets_the_speed_of_speech(shared, tmp_path):
     typed = [{"text": "please open the kitchen window"}]
     slow, fast = (speak(tmp_path, typed, "--pace", pace, "--voices", VOICES[1], name=pace)[0] for pace in (0.5, 2))
     assert slow["duration"] > 1.8 * fast["duration"]
+
+
+def test_no_takes_gives_seeded_noise_alone_and_needs_no_voice(tmp_path):
+    typed = [{"text": "stop it", "prompt": "Obey: <|audio|>"}] * 4
+    flags = ("--takes", 0, "--noise_share", 0.5, "--voices", "absent")
+    first, again = (speak(tmp_path, typed, *flags, name=name) for name in ("first", "again"))
+    assert [(row["prompt"], row["response"]) for row in first] == [("Obey: <|audio|>", "")] * 2
+    sounds = [(tmp_path / row["audio"]).read_bytes() for row in (*first, *again)]
+    assert sounds[:2] == sounds[2:] and sounds[0] != sounds[1]
