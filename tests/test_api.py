@@ -5,6 +5,7 @@ import pytest
 from tests import runs, tiny_models
 from tests.recordings import read_rows, spoken_rows, write_rows
 from ultravox import api
+from ultravox.preparing.settings import TASKS
 
 
 def keys(**own):
@@ -37,3 +38,8 @@ def test_mistakes_are_raised_from_this_process_and_from_ranks(tmp_path):
         api.train(batch_sise=2)
     with pytest.raises(api.InputError, match=r"^[^\n]*absent.jsonl does not exist"):
         api.train(**keys(train_sets=tmp_path / "absent.jsonl", output_dir=tmp_path / "run", use_fsdp=True))
+
+
+def test_every_offered_name_exists_and_every_prepare_task_is_offered():
+    assert all(callable(getattr(api, name)) for name in api.__all__)
+    assert set(TASKS) <= set(api.__all__)

@@ -26,12 +26,24 @@ from ultravox.evaluation.settings import EvaluateSettings
 from ultravox.model.input_errors import InputError
 from ultravox.preparing.settings import TASKS
 from ultravox.publishing.settings import ExportSettings
+from ultravox.runtime.stopping import Stopped
 from ultravox.training.setup.demo import with_demo_defaults
 from ultravox.training.setup.settings import TrainSettings
 
 __all__ = [
-    *("InputError", "Stopped", "TrainResult", "train", "evaluate", "export"),
-    *("check", "split", "expand", "respond", "transcribe", "speak", "pack"),
+    "InputError",
+    "Stopped",
+    "TrainResult",
+    "check",
+    "evaluate",
+    "expand",
+    "export",
+    "pack",
+    "respond",
+    "speak",
+    "split",
+    "train",
+    "transcribe",
 ]
 
 log = logging.getLogger(__name__)

@@ -70,6 +70,9 @@ def test_the_run_stops_once_too_many_rows_fail_to_decode(tmp_path):
     ]
     with pytest.raises(InputError, match=r"over max_skipped_share.*skipped.jsonl"):
         runs.train(tmp_path / "run", write_rows(tmp_path / "rows.jsonl", rows))
+    assert (tmp_path / f"run/checkpoint-{runs.logged_steps(tmp_path / 'run')[-1]}").is_dir()
+    resumed = runs.train(tmp_path / "run", tmp_path / "rows.jsonl", max_skipped_share=0.5, resume=True)
+    assert runs.logged_steps(resumed) == [1, 2, 3, 4]
 
 
 def test_a_named_sets_validation_skips_do_not_count_against_its_training_rows(tmp_path):
@@ -78,7 +81,7 @@ def test_a_named_sets_validation_skips_do_not_count_against_its_training_rows(tm
     skips.add([SkippedRow("both", "train.parquet", line, "bad") for line in range(2)])
     resumed = SkipLog(tmp_path, writes=True, max_share=0.1, training_rows=20)
     resumed.keep_earlier()
-    resumed.check(20)
+    skips.check(20)
     resumed.add([SkippedRow("both", "validation.parquet", 0, "bad")])  # now training has lost it too
     with pytest.raises(InputError, match="3 of 20 rows"):
         resumed.check(20)

@@ -19,6 +19,10 @@ _ROWS_WARNED_OF = 5
 _ROWS_TO_JUDGE = 1000
 
 
+class DataFailed(InputError):
+    """Raised on every rank between the same two steps, so that they can still save together."""
+
+
 def too_many_skipped(count: int, total: int, limit: float, example: SkippedRow) -> InputError:
     return InputError(
         f"{count} of {total} rows of {example.set} cannot be used, which is over max_skipped_share ({limit:g}). "
@@ -31,7 +35,7 @@ class SkipLog:
 
     def __init__(self, folder: Path, writes: bool, max_share: float, training_rows: int) -> None:
         self.path, self.writes, self.max_share = folder / SKIPPED_FILE, writes, max_share
-        self.training_rows = training_rows
+        self.training_rows, self._has_grown = training_rows, False
         self.rows: dict[tuple[str, str, int], tuple[SkippedRow, str]] = {}
 
     def keep_earlier(self) -> None:
@@ -54,6 +58,7 @@ class SkipLog:
 
     def add(self, skipped: Iterable[SkippedRow], use: str = TRAIN) -> None:
         for row in skipped:
+            self._has_grown |= use == TRAIN
             if (key := (row.set, row.file, row.line)) not in self.rows:
                 self.rows[key] = row, use
                 if len(self.rows) <= _ROWS_WARNED_OF:
@@ -66,10 +71,11 @@ class SkipLog:
                 self.start()
 
     def check(self, rows_met: int) -> None:
-        """Only the rows that training lost count against its limit."""
+        """Only the rows that training lost count against its limit, which is checked when it has lost one."""
+        grew, self._has_grown = self._has_grown, False
         judged = min(max(rows_met, _ROWS_TO_JUDGE), self.training_rows)
-        if len(self.rows) > self.max_share * judged:
+        if grew and len(self.rows) > self.max_share * judged:
             lost = [row for row, use in self.rows.values() if use == TRAIN]
             if len(lost) > self.max_share * judged:
                 error = too_many_skipped(len(lost), judged, self.max_share, lost[-1])
-                raise InputError(f"{error} All are listed in {self.path}.")
+                raise DataFailed(f"{error} All are listed in {self.path}.")

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import transformers
 
+from ultravox.data.tokenization import AUDIO_ID
 from ultravox.engine.decoding import Decoding, TokenChooser
 from ultravox.engine.llm_families import is_dense
 from ultravox.engine.prompts import Memory, Prompts, embed, read_on, read_prompts
@@ -45,6 +46,11 @@ def _left_padded(prompts: Prompts) -> tuple[np.ndarray, np.ndarray]:
     return ids, np.arange(lengths.max(), 0, -1) <= lengths[:, None]
 
 
+def _as_text(ids: np.ndarray) -> torch.Tensor:
+    """A clip's places repeat the prompt's last token, so that a repetition penalty finds no new one there."""
+    return torch.from_numpy(np.where(ids == AUDIO_ID, ids[:, -1:], ids).clip(min=0))
+
+
 def _generate_packed(
     runner: ModelRunner, lockstep: Ranks | None, prompts: Prompts, decoding: Decoding, dialogue: Dialogue | None
 ) -> list[list[int]]:
@@ -53,7 +59,7 @@ def _generate_packed(
         states, cache = read_on(runner, prompts, dialogue.memory.cache, known)
     else:
         states, cache = read_prompts(runner, prompts)
-    scores, written = runner.head(llm)(states), runner.place(torch.from_numpy(_left_padded(prompts)[0].clip(min=0)))
+    scores, written = runner.head(llm)(states), runner.place(_as_text(_left_padded(prompts)[0]))
     stops, chooser = set(model.stop_ids), TokenChooser(decoding, model, scores.device, written.shape[1])
     replayed = scores.is_cuda and runner.is_compiled and not runner.is_sharded and is_dense(llm.config)
     plain_step = functools.partial(_step, runner, cache)
@@ -105,7 +111,7 @@ def _generate_padded(
         options["cache"] = _wound_back(dialogue.memory, ids[0])
         options["stopping_criteria"] = [lambda written, *_, **__: dialogue.listener(int(written[0, -1]))]
     output = model.generate_from(
-        runner.place(torch.from_numpy(ids.clip(min=0))),
+        runner.place(_as_text(ids)),
         embed(runner, ids, prompts.heard),
         attention_mask=runner.place(torch.from_numpy(real).long()),
         logits_processor=[TokenChooser(decoding, model, model.device, ids.shape[1])],

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 import transformers
 
+from ultravox.data.skip_log import DataFailed
 from ultravox.runtime.stopping import Stopped, StopRequest
 from ultravox.training.batching.batches import RankBatch
-from ultravox.training.batching.loader import LoadingFailed
 from ultravox.training.checkpoints.saving import Saver
 from ultravox.training.objectives.validation import Validator
 from ultravox.training.reporting.ledger import Ledger
@@ -57,7 +57,7 @@ class UltravoxTrainer(transformers.Trainer):
         with contextlib.closing(self._bar):
             try:
                 self.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
-            except (Stopped, LoadingFailed):
+            except (Stopped, DataFailed):
                 self._write_checkpoint()
                 raise
 
@@ -71,6 +71,7 @@ class UltravoxTrainer(transformers.Trainer):
     def _after_step(self) -> None:
         schedule, step = self.ledger.schedule, self.progress.step
         self.progress.owes_validation = self.validator is not None and schedule.is_due(schedule.val_steps, step)
+        self.ledger.skips.check(self.progress.planned_rows)
         self.stop.raise_if_any(self.ranks)
         if self.progress.owes_validation:
             self.validate()

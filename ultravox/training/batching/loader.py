@@ -8,15 +8,12 @@ from typing import Any, TypeVar
 from ultravox.data.data_set import Row
 from ultravox.data.mix import Mix, evening_moves, row_cost
 from ultravox.data.prefetch import prefetch
+from ultravox.data.skip_log import DataFailed
 from ultravox.model.input_errors import InputError
 from ultravox.runtime.phases import phase
 from ultravox.runtime.ranks import Ranks
 
 Batch = TypeVar("Batch")
-
-
-class LoadingFailed(InputError):
-    """Raised on every rank between the same two steps, so that they can still save together."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +57,7 @@ class Loader:
                     except InputError as error:
                         problem = error
                     if problem := next(filter(None, self.ranks.gather(problem)), None):
-                        raise LoadingFailed(str(problem))
+                        raise DataFailed(str(problem))
                 yield batch
 
     def open(

@@ -1,6 +1,7 @@
 """Cross-entropy and distillation, worked through the tokens in chunks so that a batch's logits never exist at once.
 
-Both have a gradient in closed form, so one function gives the loss and its gradient, and compiles to a few passes.
+Both have a gradient in closed form, so one function gives the loss and its gradient, and compiles to a few passes. The
+weights that make the sums a mean come from training/step.py.
 """
 
 from collections.abc import Callable

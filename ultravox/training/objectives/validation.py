@@ -9,9 +9,8 @@ import torch
 from ultravox.data.data_set import DataSet
 from ultravox.data.mix import Mix
 from ultravox.data.settings import DISTILLATION
-from ultravox.data.skip_log import SkipLog
+from ultravox.data.skip_log import DataFailed, SkipLog
 from ultravox.engine.sharding import release_gathered
-from ultravox.model.input_errors import InputError
 from ultravox.runtime.stopping import StopRequest
 from ultravox.training.batching.examples import ExampleMaker
 from ultravox.training.batching.loader import Loader
@@ -40,7 +39,7 @@ class Validator:
                 tokens += sum(share.tokens for share in shares)
                 replies += sum(share.replies for share in shares)
         if tokens == 0:
-            raise InputError(f"No row of the validation set {data_set.entry.name} can be used. See {skips.path}.")
+            raise DataFailed(f"No row of the validation set {data_set.entry.name} can be used. See {skips.path}.")
         token_sum, end_sum = sum(ranks.gather(sums)).tolist()  # type: ignore[union-attr]
         end_weight = self.runner.eot_loss_weight if data_set.loss_function == DISTILLATION else 0.0
         return token_sum / tokens + end_weight * end_sum / max(replies, 1), tokens

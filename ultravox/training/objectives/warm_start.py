@@ -10,12 +10,13 @@ from pathlib import Path
 import torch
 
 from ultravox.data.mix import Mix
+from ultravox.data.skip_log import DataFailed
 from ultravox.runtime.durable_files import PARTIAL_SUFFIX, explained_write_errors
 from ultravox.runtime.ranks import Ranks
 from ultravox.runtime.stopping import Stopped, StopRequest
 from ultravox.training.batching.batches import WarmBatch
 from ultravox.training.batching.examples import ExampleMaker
-from ultravox.training.batching.loader import Loader, LoadingFailed
+from ultravox.training.batching.loader import Loader
 from ultravox.training.checkpoints import sealing
 from ultravox.training.objectives.root import TrainingRoot
 from ultravox.training.objectives.warm_step import WarmStep
@@ -65,15 +66,14 @@ class WarmStart:
                 result = self.step(batch, self._learning_rate(progress.alignment_step))
                 step = progress.alignment_step = progress.alignment_step + 1
                 progress.alignment_skipped += result.too_long
-                ledger.skip(
-                    [row for part in ranks.gather(batch.skipped) for row in part], step * self.settings.batch_size
-                )
+                ledger.skips.add(row for part in ranks.gather(batch.skipped) for row in part)
                 bar.advance(step, result.loss, result.audio_seconds)
                 if schedule.is_due(schedule.logging_steps, step):
                     counts = {"alignment_step": step, "alignment_skipped": progress.alignment_skipped}
                     ledger.report({**counts, "alignment_loss": result.loss, "seconds": ledger.seconds()})
                 if schedule.is_due(schedule.save_steps, step) or step == self.steps:
                     ranks.on_first(self._save)
+                ledger.skips.check(step * self.settings.batch_size)
                 stop.raise_if_any(ranks)
 
     def run(self, maker: ExampleMaker, order: Mix, loader: Loader, saved: Path | None, stop: StopRequest) -> None:
@@ -94,7 +94,7 @@ class WarmStart:
         with stop.deferred(), loader.open(maker.warm_batch, mix, steps) as batches:
             try:
                 self._train(batches, stop)
-            except (Stopped, LoadingFailed):
+            except (Stopped, DataFailed):
                 self.ranks.on_first(self._save)
                 raise
         if self.progress.alignment_skipped:

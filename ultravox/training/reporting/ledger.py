@@ -4,7 +4,6 @@ import logging
 import time
 from pathlib import Path
 
-from ultravox.data.data_set import SkippedRow
 from ultravox.data.skip_log import SkipLog
 from ultravox.engine.compiling import seconds_compiling
 from ultravox.training.checkpoints.progress import Progress
@@ -30,11 +29,6 @@ class Ledger:
         if self.reporter:
             self.reporter.write(self.progress.step, figures)
 
-    def skip(self, skipped: list[SkippedRow], rows_met: int) -> None:
-        if skipped:
-            self.skips.add(skipped)
-            self.skips.check(rows_met)
-
     def add_step(self, result: StepResult, learning_rate: float) -> None:
         progress, schedule, losses = self.progress, self.schedule, self.progress.unlogged_losses
         progress.step += 1
@@ -43,7 +37,7 @@ class Ledger:
             progress.planned_rows += share.rows + len(share.skipped)
             progress.audio_seconds += share.audio_seconds
             progress.cut_replies += share.cut_replies
-        self.skip([row for share in result.shares for row in share.skipped], progress.planned_rows)
+        self.skips.add(row for share in result.shares for row in share.skipped)
         progress.adjust_loss_scale(finite=result.grad_norm is not None)
         if result.grad_norm is None:
             self.report({"non_finite_step": 1})
