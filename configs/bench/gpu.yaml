@@ -33,4 +33,4 @@ scenarios:
   - {name: QLoRA, qlora_rank: 16, rows: 160}
   - {name: warm start, job: warm_start, rows: 320}
   - {name: generation by transformers, path: baseline, job: generate, rows: 48}
-  - {name: generation, job: generate, rows: 96}
+  - {name: generation, job: generate, rows: 96, torch_compile: true}

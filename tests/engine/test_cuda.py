@@ -94,8 +94,10 @@ def test_a_slurm_task_that_sees_one_gpu_trains_whatever_its_local_rank(rows, tmp
     assert runs.logged_steps(tmp_path / "run") == [1, 2, 3, 4]
 
 
-@pytest.mark.parametrize(("family", "compiles"), [*((name, False) for name in FAMILIES), ("llama", True)])
-def test_replayed_generation_gives_the_cpus_replies_as_the_cache_grows(family, compiles, rows, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "compiles"), [*((name, False) for name in FAMILIES), ("llama", True), ("gemma2", True)]
+)
+def test_generation_gives_the_cpus_replies_as_the_cache_grows(family, compiles, rows, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     monkeypatch.setitem(reply_attention._COLUMN_STEP, "cuda", 16)
     run = runs.train(tmp_path / "run", rows, text_model=tiny_models.llm(family), max_steps=1)

@@ -12,9 +12,9 @@ from ultravox.runtime.ranks import Ranks
 log = logging.getLogger(__name__)
 
 _COMPILING_SECONDS = 90
-# What compiling saves in one direction through one layer: the host's time, and for each token and unit of the layer's
-# width, the time of element-wise work. The method is in docs/performance.md.
-_SAVED_SECONDS = {"cpu": (2e-4, 1.2e-8), "cuda": (5e-4, 4e-11)}
+# The seconds that compiling saves a CPU in one direction through one layer: in dispatching, and for each token and
+# unit of the layer's width, in element-wise work. The method is in docs/performance.md.
+_SAVED_EACH_PASS, _SAVED_EACH_VALUE = 2e-4, 1.2e-8
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,13 @@ def _why_auto_declines(config: UltravoxConfig, work: Work, ranks: Ranks) -> str 
     text, device = config.text_config.get_text_config(), ranks.device.type
     if packed_family(config.text_config) is None or not is_dense(config.text_config):
         return f"auto leaves a '{text.model_type}' LLM as it is"
-    if device not in _SAVED_SECONDS:
-        return f"auto does not compile for {device}"
     if device == "cuda":
         return "compiled layers have not been run on a GPU. --torch_compile true tries them"
-    each_pass, each_value = _SAVED_SECONDS[device]
-    saved = text.num_hidden_layers * (work.passes * each_pass + work.tokens * text.hidden_size * each_value)
+    if device != "cpu":
+        return f"auto does not compile for {device}"
+    saved = text.num_hidden_layers * (
+        work.passes * _SAVED_EACH_PASS + work.tokens * text.hidden_size * _SAVED_EACH_VALUE
+    )
     if saved < _COMPILING_SECONDS:
         return f"that would save about {saved:.0f} s, and take about {_COMPILING_SECONDS} s"
     return None

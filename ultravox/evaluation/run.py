@@ -100,6 +100,4 @@ def evaluate(settings: EvaluateSettings) -> None:
 
 def _work(settings: EvaluateSettings, sets: list[DataSet], ranks: Ranks) -> Work:
     rows, reply = sum(one.size for one in sets) / ranks.size, min(settings.eval_max_tokens, _TYPICAL_REPLY_TOKENS)
-    # A GPU replays its steps from a graph, so only the prompt's pass costs its host time.
-    passes = rows / settings.eval_batch_size * (1 if ranks.device.type == "cuda" else reply)
-    return Work(rows * (_TYPICAL_PROMPT_TOKENS + reply), passes)
+    return Work(rows * (_TYPICAL_PROMPT_TOKENS + reply), passes=rows / settings.eval_batch_size * reply)
