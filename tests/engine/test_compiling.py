@@ -34,6 +34,7 @@ def options(folder, name):
 @pytest.mark.parametrize("name", CASES)
 def test_compiled_layers_match_the_reference(name, varied_rows, tmp_path):
     keys = options(tmp_path, name)
+    torch.compiler.reset()  # another family's graph might fit
     run = runs.train(tmp_path / "run", varied_rows, **SGD, **keys)
     assert_matches_reference(run, varied_rows, keys)
     assert runs.figures(run, "compile_seconds")[0] > 0

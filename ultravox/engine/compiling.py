@@ -87,6 +87,8 @@ def compile_layer(layer: nn.Module, joined: bool) -> None:
     # All kinds of layer enter through one function of transformers, whose graphs torch counts together.
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
     torch._dynamo.config.optimize_ddp = False  # it would split a layer's graph
+    # transformers sets and resets a variable around attention, which a recomputed layer need not do again.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     if joined:
         place_side_by_side(layer)
     layer.register_forward_pre_hook(_leave_inputs_open, with_kwargs=True)
