@@ -59,7 +59,7 @@ def test_compiled_fp32_matches_the_reference(varied_rows, tmp_path, monkeypatch)
 COMPILED = {"data_type": "bfloat16", "torch_compile": True}
 SIXTEEN_BITS = {f"{name}-compiled": (name, COMPILED) for name in DENSE}
 SIXTEEN_BITS |= {
-    f"{name}-{kind}": (name, {"data_type": kind})
+    f"{name}-{kind}": (name, runs.LORA | {"data_type": kind})
     for name in ("llama", "gemma3_text")
     for kind in ("bfloat16", "float16")
 }
@@ -74,12 +74,13 @@ SIXTEEN_BITS |= {
 def test_16_bit_and_compiled_runs_follow_fp32_on_cpu(name, varied_rows, tmp_path):
     family, options = SIXTEEN_BITS[name]
     shared = runs.KL | {"text_model": tiny_models.llm(family), "text_model_lora_config": {"r": 2}, "lr": 1e-3}
+    shared |= {"val_sets": varied_rows, "val_steps": 2, "save_steps": 2}  # neither falls in the counted step
     exact = runs.train(
         tmp_path / "cpu", varied_rows, **shared | {key: options[key] for key in runs.LORA.keys() & options}
     )
     with counted_step(4) as counts:
         fast = runs.train(tmp_path / "cuda", varied_rows, **shared | options, device="cuda", num_workers=2)
-    for key in ("loss", "grad_norm"):
+    for key in ("loss", "grad_norm", "val_loss"):
         assert runs.figures(fast, key) == pytest.approx(runs.figures(exact, key), rel=0.05)
     assert counts["host_syncs_per_step"] == 1
     assert bool(runs.figures(fast, "compile_seconds")) == ("torch_compile" in options)
