@@ -56,6 +56,10 @@ def _calls(value: Any) -> Iterator[Call]:
         yield from _calls(value.get("function") or value.get("tool_calls"))
 
 
+def calls_of(message: dict[str, Any]) -> list[Call]:
+    return list(_calls(message))
+
+
 def _calls_in(text: str) -> list[Call]:
     return list(_calls(list(json_values(text))))
 
@@ -89,7 +93,7 @@ def faults_between(wanted: list[Call], given: list[Call]) -> list[Fault]:
 def call_match(name: str, answers: list[Answer], _args: dict[str, Any]) -> Measurement:
     wanted = [_calls_in(answer.reference) for answer in answers]
     # A model may also have been taught to write its calls as JSON in its words.
-    given = [list(_calls(answer.message)) or _calls_in(answer.prediction) for answer in answers]
+    given = [calls_of(answer.message) or _calls_in(answer.prediction) for answer in answers]
     faults = [faults_between(*pair) for pair in zip(wanted, given, strict=True)]
     hits = {
         "tool_call_match": [not row for row in faults],

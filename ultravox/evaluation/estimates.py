@@ -1,7 +1,7 @@
 """A metric's result: its figures, how bad each row is, and a bootstrap interval."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,18 @@ _RESAMPLES = 1000
 
 @dataclass(frozen=True)
 class Answer:
-    """`question` is the user's last turn, with transcripts in place of its clips. `message` is the parsed reply."""
+    """`question` is the user's last turn, with transcripts in place of its clips. `message` is the parsed reply.
+
+    `from_text` is the message with which the LLM answered the true transcript, if it was asked.
+    """
 
     reference: str
     prediction: str
     question: str = ""
     message: dict[str, Any] = field(default_factory=dict)
     is_about_calls: bool = False
+    hot_words: Sequence[str] = ()
+    from_text: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,9 @@ class Measurement:
     @classmethod
     def of_hits(cls, hits: Sequence[bool], details: dict[str, Any]) -> "Measurement":
         return cls(np.array([[hit, 1] for hit in hits]), ratio, [float(not hit) for hit in hits], details)
+
+    def adding(self, beside: dict[str, "Measurement"], details: dict[str, Any]) -> "Measurement":
+        return replace(self, beside=self.beside | beside, details=self.details | details)
 
     def interval(self) -> list[float]:
         """The central 95% of the scores of sets drawn from the rows with replacement."""

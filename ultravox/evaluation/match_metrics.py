@@ -2,25 +2,49 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
 from ultravox.evaluation.estimates import Answer, Measurement
+from ultravox.evaluation.languages import language_of, scripts_apart
+from ultravox.evaluation.normalisers import ANSWER_NORMALISER, as_answers, holds, lowered
 from ultravox.model.input_errors import InputError
 
 _DEFAULT_CHOICES = ["A", "B", "C", "D", "E"]
 
 
-def text_match(name: str, answers: list[Answer], _args: dict[str, Any]) -> Measurement:
-    pairs = [[" ".join(text.casefold().split()) for text in (one.reference, one.prediction)] for one in answers]
-    hits = [wanted == given if name == "exact_match" else wanted in given for wanted, given in pairs]
+def text_match(name: str, answers: list[Answer], args: dict[str, Any]) -> Measurement:
+    pairs = [lowered([one.reference, one.prediction], language_of(args)) for one in answers]
+    pairs = [[" ".join(text.casefold().split()) for text in pair] for pair in pairs]
+    # Every text contains an empty reference, but only silence is right for it.
+    hits = [wanted in given if wanted and name == "partial_match" else wanted == given for wanted, given in pairs]
     return Measurement.of_hits(hits, {"normalizer": "letter case and spacing"})
+
+
+def _alternatives(reference: str) -> list[str]:
+    """A reference may be a JSON list of right answers, or have a bar between them."""
+    listed = next(json_values(reference), None) if reference.startswith("[") and reference.endswith("]") else None
+    parts = [str(item) for item in listed] if isinstance(listed, list) else reference.split("|")
+    return [part for part in parts if part.strip()] or [""]
+
+
+def _holds_answer(answer: Answer, language: str | None) -> bool:
+    pairs = (as_answers([answer.prediction, one], language) for one in _alternatives(answer.reference))
+    return any(holds(reply, wanted) for reply, wanted in pairs)
+
+
+def answer_match(_name: str, answers: list[Answer], args: dict[str, Any]) -> Measurement:
+    hits = [_holds_answer(answer, language_of(args)) for answer in answers]
+    return Measurement.of_hits(hits, {"normalizer": f"whole words, {ANSWER_NORMALISER}"})
 
 
 def chosen(text: str, choices: list[str]) -> str | None:
     """The choice that a reply states as its answer, begins with, or alone mentions."""
-    by_spelling = {choice.casefold(): choice for choice in choices}
-    any_choice = "|".join(map(re.escape, sorted(choices, key=len, reverse=True)))
+    text = scripts_apart(unicodedata.normalize("NFKC", text))
+    spellings = {scripts_apart(unicodedata.normalize("NFKC", choice)).strip(): choice for choice in choices}
+    by_spelling = {spelling.casefold(): choice for spelling, choice in spellings.items()}
+    any_choice = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
     # A lone letter before another word is "a" or "I" as often as it is a choice.
     as_word = r"(?![aAI] (?!is\b|or\b|and\b|because\b)[a-z])"
     stated = re.findall(rf"(?i:answer|choice|option)(?: is|:)[\s:*(\"']*{as_word}((?i:{any_choice}))(?!\w)", text)
@@ -28,10 +52,10 @@ def chosen(text: str, choices: list[str]) -> str | None:
     mentioned = {
         found.casefold()
         for found in re.findall(rf"(?<![\w']){as_word}((?i:{any_choice}))(?![\w'])", text)
-        if len(found) > 1 or found in choices
+        if len(found) > 1 or found in spellings
     }
     found = stated[-1:] or leading or (list(mentioned) if len(mentioned) == 1 else [])
-    return by_spelling[found[0].casefold()] if found else None
+    return by_spelling.get(found[0].casefold()) if found else None
 
 
 def multiple_choice(_name: str, answers: list[Answer], args: dict[str, Any]) -> Measurement:

@@ -6,12 +6,16 @@ from typing import Any
 from ultravox.cli.typed_values import convert
 from ultravox.cli.value_checks import one_of
 from ultravox.data.settings import EvalConfig
+from ultravox.evaluation.agreement import agreement, agreement_counts
 from ultravox.evaluation.call_metrics import call_match
-from ultravox.evaluation.estimates import Answer, Measurement
+from ultravox.evaluation.estimates import Answer, Measurement, ratio
+from ultravox.evaluation.hot_words import hot_word_scores
 from ultravox.evaluation.judge import check_judge, judge
-from ultravox.evaluation.match_metrics import json_match, multiple_choice, text_match
+from ultravox.evaluation.match_metrics import answer_match, json_match, multiple_choice, text_match
 from ultravox.evaluation.text_metrics import error_rate, translation
 from ultravox.model.input_errors import InputError
+
+TRANSCRIPT_METRICS = ("wer", "cer")
 
 _METRICS: dict[str, Callable[[str, list[Answer], dict[str, Any]], Measurement]] = {
     "wer": error_rate,
@@ -20,6 +24,8 @@ _METRICS: dict[str, Callable[[str, list[Answer], dict[str, Any]], Measurement]] 
     "chrf": translation,
     "exact_match": text_match,
     "partial_match": text_match,
+    "answer_match": answer_match,
+    "agreement": agreement,
     "multiple_choice": multiple_choice,
     "json_match": json_match,
     "tool_call_match": call_match,
@@ -28,6 +34,7 @@ _METRICS: dict[str, Callable[[str, list[Answer], dict[str, Any]], Measurement]] 
 }
 _ARGUMENTS: dict[str, dict[str, Any]] = {
     "multiple_choice": {"choices": list[str]},
+    "agreement": {"first_words": int},
     "judge": {"model": str, "server_url": str, "criterion": str, "max_tokens": int},
 }
 
@@ -44,6 +51,9 @@ def read_metric(config: EvalConfig | None) -> tuple[str, dict[str, Any]]:
             raise InputError(f"eval_config.args.{key} must be text. YAML reads a bare no as false, so write 'no'.")
         if value is not None:
             args[key] = convert(value, types[key], f"eval_config.args.{key}")
+    for key in ("first_words", "max_tokens"):
+        if args.get(key, 1) < 1:
+            raise InputError(f"eval_config.args.{key} must be at least 1.")
     if name == "judge":
         check_judge(args)
     return name, args
@@ -58,4 +68,8 @@ def measure(config: EvalConfig | None, answers: list[Answer]) -> tuple[dict[str,
     """The scores, which name the normaliser or signature used, and the measurement behind them."""
     name, args = read_metric(config)
     measurement = _METRICS[name](name, answers, args)
+    if name in TRANSCRIPT_METRICS and any(answer.hot_words for answer in answers):
+        measurement = measurement.adding(*hot_word_scores(answers, args))
+    if name not in (*TRANSCRIPT_METRICS, "agreement") and any(answer.from_text for answer in answers):
+        measurement = measurement.adding({"agreement": Measurement(agreement_counts(answers, args), ratio, (), {})}, {})
     return measurement.scores(name), measurement

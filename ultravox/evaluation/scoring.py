@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from ultravox.data.conversations import read_conversation
-from ultravox.data.data_set import DataSet
+from ultravox.data.data_set import DataSet, SkippedRow
 from ultravox.evaluation.answering import Answerer, Answers, Respond
 from ultravox.evaluation.groups import check_column, group_scores
 from ultravox.evaluation.history import RESULTS_FILE
-from ultravox.evaluation.metrics import measure, metric_for, read_metric
+from ultravox.evaluation.languages import language_of
+from ultravox.evaluation.metrics import TRANSCRIPT_METRICS, measure, metric_for, read_metric
 from ultravox.evaluation.report import SetReport, render_report, worst_rows
-from ultravox.evaluation.text_metrics import language_of
 from ultravox.inference.responder import Request
 from ultravox.inference.transcriber import Transcriber, whisper_language
 from ultravox.model.audio_encoders import WHISPER
@@ -30,13 +30,12 @@ from ultravox.runtime.durable_files import write_atomically
 log = logging.getLogger(__name__)
 
 _SKIPS_WARNED_OF = 20
-_TRANSCRIPT_METRICS = ("wer", "cer")
 
 
 def check_scoring(sets: list[DataSet], references: Sequence[str], group_by: str | None, config: UltravoxConfig) -> None:
     for data_set in sets:
         metric, args = read_metric(data_set.entry.eval_config)
-        if "cascade" in references or ("whisper" in references and metric in _TRANSCRIPT_METRICS):
+        if "cascade" in references or ("whisper" in references and metric in TRANSCRIPT_METRICS):
             whisper_language(_spoken_language(metric, args))
     names = [data_set.entry.name for data_set in sets]
     if repeated := [name for name in names if names.count(name) > 1]:
@@ -64,6 +63,17 @@ def _transcribe(transcriber: Transcriber, requests: list[Request]) -> list[Reply
     return [Reply.in_words(" ".join(texts)) for texts in _transcripts(transcriber, requests)]
 
 
+def _beside_llm(answers: Answers, llm: Answers, needed: bool) -> Answers:
+    """Gives each answer the LLM's own. Where that is `needed`, a row which the LLM could not read is skipped."""
+    skipped: dict[int, SkippedRow] = (llm.skipped if needed else {}) | answers.skipped
+    answered = {
+        place: dataclasses.replace(answer, from_text=llm.answered[place].message) if place in llm.answered else answer
+        for place, answer in answers.answered.items()
+        if place[0] not in skipped
+    }
+    return dataclasses.replace(answers, answered=answered, skipped=skipped)
+
+
 @dataclass(frozen=True)
 class Evaluator:
     answerer: Answerer
@@ -86,12 +96,12 @@ class Evaluator:
     def _reference_answers(self, data_set: DataSet) -> dict[str, Answers]:
         name, (metric, args), lines = data_set.entry.name, read_metric(data_set.entry.eval_config), {}
         transcriber = functools.cache(lambda: self._transcriber(_spoken_language(metric, args)))
-        if "whisper" in self.references and metric not in _TRANSCRIPT_METRICS:
+        if "whisper" in self.references and metric not in TRANSCRIPT_METRICS:
             log.warning("%s gets no Whisper line: Whisper only transcribes, and the set is scored by %s.", name, metric)
         elif "whisper" in self.references:
             respond = functools.partial(_transcribe, transcriber())
             lines["whisper"] = self.answerer.answer(data_set, f"{name} with Whisper", respond)
-        if "llm" in self.references:
+        if "llm" in self.references or metric == "agreement":
             lines["llm"] = self.answerer.answer(data_set, f"{name} from text", self.respond, from_text=True)
         if "cascade" in self.references:
             respond = functools.partial(self._cascade, transcriber())
@@ -100,14 +110,19 @@ class Evaluator:
             if answers.skipped and not answers.answered:
                 example = answers.skipped[min(answers.skipped)]
                 log.warning("%s gets no %s line, as no row can be used for it. For example, %s", name, line, example)
-        return {line: answers for line, answers in lines.items() if answers.answered}
+        return lines
 
     def _answer(self, data_set: DataSet) -> tuple[DataSet, Answers, dict[str, Answers]]:
         """The set comes back with its metric settled, so that every line is scored by the same."""
         answers = self.answerer.answer(data_set, data_set.entry.name, self.respond)
         metric = metric_for(data_set.entry.eval_config, answers.answered.values())
         data_set = dataclasses.replace(data_set, entry=dataclasses.replace(data_set.entry, eval_config=metric))
-        return data_set, answers, self._reference_answers(data_set)
+        lines = self._reference_answers(data_set)
+        if "llm" in lines:
+            llm, needed = lines["llm"], read_metric(metric)[0] == "agreement"
+            answers = _beside_llm(answers, llm, needed)
+            lines = {line: _beside_llm(own, llm, needed) for line, own in lines.items()}
+        return data_set, answers, {line: own for line, own in lines.items() if own.answered}
 
     def _score(self, data_set: DataSet, label: str, answers: Answers) -> tuple[dict[str, Any], Any]:
         if not answers.answered:
@@ -125,6 +140,12 @@ class Evaluator:
         )
         for other in measurement.beside:
             log.info("%s: %s %.4f", label, other, scores[other])
+        if scores["cut_off"]:
+            log.warning(
+                "%s: %d of the replies reached eval_max_tokens or looped, and were cut off.", label, scores["cut_off"]
+            )
+        if scores.get("words_on_silence"):
+            log.warning("%s: %d word(s) were written on silent rows.", label, scores["words_on_silence"])
         if self.group_by:
             numbers = [index for index, _ in sorted(answers.answered)]
             scores |= {

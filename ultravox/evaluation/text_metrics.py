@@ -1,69 +1,86 @@
 """Metrics that compare wording: error rates through jiwer, and BLEU and chrF through sacrebleu."""
 
-import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import regex
 
 from ultravox.evaluation.estimates import Answer, Measurement, ratio
+from ultravox.evaluation.languages import (
+    CHINESE,
+    UNSPACED_LANGUAGES,
+    UNSPACED_LETTER,
+    language_of,
+    letters_apart,
+    letters_together,
+)
+from ultravox.evaluation.normalisers import as_transcripts, lowered, transcript_normaliser_name
 from ultravox.model.input_errors import require
 
-# Written without spaces between words, so scored by character.
-_UNSPACED = ("zh", "cmn", "yue", "ja", "th", "lo", "my", "km")
+
+def _edits(align: Callable[[str, str], Any], pairs: Sequence[tuple[str, str]]) -> np.ndarray:
+    """Each pair's errors, and the length of its reference."""
+    edits = (align(*pair) for pair in pairs)
+    return np.array(
+        [[e.substitutions + e.deletions + e.insertions, e.substitutions + e.deletions + e.hits] for e in edits]
+    )
 
 
-def language_of(args: dict[str, Any]) -> str | None:
-    return args["lang_id"].lower().replace("_", "-").split("-")[0] if args.get("lang_id") else None
+def _words(text: str, language: str | None) -> str:
+    return " ".join("".join(text.split())) if language in UNSPACED_LANGUAGES else letters_apart(text)
 
 
-def _without_symbols(text: str) -> str:
-    return "".join(" " if unicodedata.category(one)[0] in "SP" else one for one in unicodedata.normalize("NFKC", text))
-
-
-def _normaliser(language: str | None) -> tuple[Callable[[str], str], str]:
-    from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
-
-    class KeepingMarks(BasicTextNormalizer):
-        """Whisper's own turns the vowel signs of Hindi or Thai into spaces, which hides errors and splits words."""
-
-        def __init__(self) -> None:
-            super().__init__()
-            self.clean = _without_symbols
-
-    if language == "en":
-        return EnglishTextNormalizer({}), "Whisper's English, without its spelling table"
-    return KeepingMarks(), "Whisper's basic, keeping combining marks"
+def _characters(text: str, language: str | None) -> str:
+    """The normaliser leaves a space for each punctuation mark, which unspaced text must not count."""
+    return "".join(text.split()) if language in UNSPACED_LANGUAGES else letters_together(text)
 
 
 def error_rate(name: str, answers: list[Answer], args: dict[str, Any]) -> Measurement:
-    jiwer, (normalise, described) = require("jiwer", "Scoring"), _normaliser(language_of(args))
-    unspaced = language_of(args) in _UNSPACED
-    by_character = name == "wer" and unspaced
-    align = jiwer.process_words if name == "wer" else jiwer.process_characters
-
-    def compare(prepare: Callable[[str], str]) -> tuple[np.ndarray, list[tuple[str, str]]]:
-        def spaced(text: str) -> str:
-            words = prepare(text).split()
-            return " ".join("".join(words) if by_character else words)
-
-        pairs = [(spaced(answer.reference), spaced(answer.prediction)) for answer in answers]
-        edits = (align(*pair) for pair in pairs)
-        counts = [[e.substitutions + e.deletions + e.insertions, e.substitutions + e.deletions + e.hits] for e in edits]
-        return np.array(counts), pairs
-
-    # The normaliser leaves a space for each punctuation mark, which would count as a character.
-    counts, pairs = compare((lambda text: normalise(text).replace(" ", "")) if unspaced else normalise)
-    unit = ", with each character a word" if by_character else ""
-    details = {f"{name}_raw": ratio(compare(str.lower)[0].sum(axis=0)), "normalizer": described + unit}
+    jiwer, language = require("jiwer", "Scoring"), language_of(args)
+    normal = [as_transcripts(answer.reference, answer.prediction, language) for answer in answers]
+    raw = [lowered([answer.reference, answer.prediction], language) for answer in answers]
+    if name == "wer":
+        align, pairs = jiwer.process_words, [(_words(a, language), _words(b, language)) for a, b in normal]
+        raw_pairs = [(_words(a, language), _words(b, language)) for a, b in raw]
+    else:
+        align, pairs = (
+            jiwer.process_characters,
+            [(_characters(a, language), _characters(b, language)) for a, b in normal],
+        )
+        raw_pairs = [(" ".join(a.split()), " ".join(b.split())) for a, b in raw]
+    counts, described = _edits(align, pairs), transcript_normaliser_name(language)
+    if name == "wer" and language in UNSPACED_LANGUAGES:
+        described += ", with each character a word"
+    elif name == "wer" and any(regex.search(UNSPACED_LETTER, a + b) for a, b in pairs):
+        described += ", with each character of an unspaced script a word"
+    on_silence = [len(_words(given, language).split()) for wanted, given in normal if not wanted.strip()]
+    details = {
+        f"{name}_raw": ratio(_edits(align, raw_pairs).sum(axis=0)),
+        "normalizer": described,
+        "silent_rows": len(on_silence),
+        "words_on_silence": sum(on_silence),
+    }
     return Measurement(counts, ratio, counts[:, 0].tolist(), details, pairs)
 
 
+def _bleu_tokenizer(language: str | None, references: list[str]) -> str:
+    """With no language, that of the script which most of the references' letters are in."""
+    if language is not None:
+        return "zh" if language in CHINESE else "char" if language in UNSPACED_LANGUAGES else "13a"
+    text = "".join(references)
+    letters, unspaced, han = (len(regex.findall(kind, text)) for kind in (r"[\p{L}\p{M}]", UNSPACED_LETTER, r"\p{Han}"))
+    return "13a" if 2 * unspaced <= letters else "zh" if han > 0.9 * unspaced else "char"
+
+
 def translation(name: str, answers: list[Answer], args: dict[str, Any]) -> Measurement:
-    sacrebleu, language = require("sacrebleu", "Scoring"), language_of(args)
-    tokenizer = "zh" if language in ("zh", "cmn", "yue") else "char" if language in _UNSPACED else "13a"
-    metric = sacrebleu.BLEU(tokenize=tokenizer) if name == "bleu" else sacrebleu.CHRF()
+    sacrebleu = require("sacrebleu", "Scoring")
     predictions, references = [answer.prediction for answer in answers], [answer.reference for answer in answers]
+    tokenizer, note = _bleu_tokenizer(language_of(args), references), ""
+    metric = sacrebleu.BLEU(tokenize=tokenizer) if name == "bleu" else sacrebleu.CHRF()
+    if name == "bleu" and tokenizer == "13a" and regex.search(UNSPACED_LETTER, "".join(references)):
+        predictions, references = ([letters_apart(text) for text in texts] for texts in (predictions, references))
+        note = ", with each character of an unspaced script a word"
     # The two halves of corpus_score, which sacrebleu's own bootstrap also calls apart.
     counts = np.array(metric._extract_corpus_statistics(predictions, [references]))
     # A sentence's BLEU is often 0, so chrF ranks the rows for both.
@@ -72,4 +89,4 @@ def translation(name: str, answers: list[Answer], args: dict[str, Any]) -> Measu
     def from_totals(totals: np.ndarray) -> float:
         return float(metric._compute_score_from_stats(totals.tolist()).score)
 
-    return Measurement(counts, from_totals, faults, {"signature": str(metric.get_signature())})
+    return Measurement(counts, from_totals, faults, {"signature": f"{metric.get_signature()}{note}"})
