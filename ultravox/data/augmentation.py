@@ -11,11 +11,10 @@ import numpy as np
 
 from ultravox.cli.typed_values import convert, normal_key, suggestion
 from ultravox.data import acoustics
-from ultravox.data.clips import Clip
+from ultravox.data.clips import AUDIO_SUFFIXES, Clip
 from ultravox.model.input_errors import InputError, require
 from ultravox.model.waveforms import SAMPLE_RATE, read_audio, resample
 
-AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".mp4", ".aac", ".webm", ".amr", ".aiff")
 _TELEPHONE_RATE = 8000
 
 

@@ -7,8 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ultravox.model.audio_files import TELEPHONE_FORMATS, check_header, describe, known_seconds, open_audio
 from ultravox.model.input_errors import InputError
-from ultravox.model.waveforms import check_header, open_audio, read_audio, stated_seconds
+from ultravox.model.waveforms import SAMPLE_RATE, read_audio
+
+AUDIO_SUFFIXES = (
+    *(".wav", ".w64", ".flac", ".aif", ".aiff", ".aifc", ".au", ".snd", ".caf", ".sph", ".nist", ".wv", ".ape"),
+    *(".mp3", ".mp2", ".ogg", ".oga", ".opus", ".spx", ".m4a", ".m4b", ".aac", ".ac3", ".wma", ".mka"),
+    *(".mp4", ".webm", ".mkv", ".mov", ".3gp", ".amr", ".awb", ".gsm", ".g722", ".sln", *TELEPHONE_FORMATS),
+)
+# One frame of an encoder's features.
+_SHORTEST_SAMPLES = SAMPLE_RATE // 100
 
 
 @functools.lru_cache(maxsize=4096)
@@ -25,12 +34,15 @@ class Clip:
     channel: int | None = None
 
     def read(self, max_seconds: float) -> np.ndarray:
-        return read_audio(self.file, self.start, self.end, self.channel, max_seconds)
+        samples = read_audio(self.file, self.start, self.end, self.channel, max_seconds)
+        if len(samples) < _SHORTEST_SAMPLES:
+            raise InputError(f"{describe(self.file)} gives a clip of under 10 ms, which is too short to hear.")
+        return samples
 
     def stated_seconds(self) -> float | None:
-        """The length that the header gives, with nothing decoded."""
+        """The length, with nothing decoded."""
         with open_audio(self.file) as container:
-            end = self.end or stated_seconds(container)
+            end = self.end or known_seconds(container, self.file)
         return None if end is None else end - self.start
 
     def check_header(self, max_seconds: float) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 
 from ultravox.cli.typed_values import suggestion
 from ultravox.data.arrow_sources import is_saved_dataset, open_parquet, open_saved_dataset
-from ultravox.data.augmentation import AUDIO_SUFFIXES
 from ultravox.data.catalog import catalog_examples, resolve_entry
+from ultravox.data.clips import AUDIO_SUFFIXES
 from ultravox.data.data_set import DataSet
 from ultravox.data.delimited_sources import DelimitedText
 from ultravox.data.json_sources import open_json

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ultravox.data.arrow_sources import file_fingerprint, rows_of
-from ultravox.data.augmentation import AUDIO_SUFFIXES
+from ultravox.data.clips import AUDIO_SUFFIXES
 from ultravox.data.mix import StreamOrder
 from ultravox.data.records import Record
 from ultravox.model.input_errors import InputError, first_line

@@ -17,8 +17,9 @@ from ultravox.data.data_set import DataSet, SkippedRow
 from ultravox.data.opening import cache_folder_of, open_sets
 from ultravox.data.tokenization import AUDIO_ID
 from ultravox.engine.audio_packing import AudioPacker
+from ultravox.model.audio_files import open_audio
 from ultravox.model.input_errors import InputError
-from ultravox.model.waveforms import SAMPLE_RATE, open_audio
+from ultravox.model.waveforms import SAMPLE_RATE
 from ultravox.preparing.jobs import write_jsonl
 from ultravox.preparing.settings import CheckSettings
 from ultravox.runtime.journal import journal

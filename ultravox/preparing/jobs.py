@@ -16,9 +16,9 @@ from ultravox.data.opening import open_sets
 from ultravox.data.records import AUDIO_COLUMNS, TEXT_COLUMNS, column_name
 from ultravox.data.settings import DatasetArgs, SetChoice
 from ultravox.data.skip_log import SKIPPED_FILE
+from ultravox.model.audio_files import open_audio
 from ultravox.model.input_errors import InputError
 from ultravox.model.messages import TOKEN_BREAK
-from ultravox.model.waveforms import open_audio
 from ultravox.preparing.settings import TaskSettings
 from ultravox.runtime.durable_files import PARTIAL_SUFFIX, remove, write_atomically
 from ultravox.runtime.journal import journal
