@@ -28,6 +28,7 @@ from ultravox.preparing.settings import TASKS
 from ultravox.publishing.settings import ExportSettings
 from ultravox.runtime.stopping import Stopped
 from ultravox.training.setup.demo import with_demo_defaults
+from ultravox.training.setup.original_keys import in_our_keys
 from ultravox.training.setup.settings import TrainSettings
 
 __all__ = [
@@ -104,7 +105,7 @@ def train(**keys: Any) -> TrainResult:
 
 def evaluate(**keys: Any) -> Scores:
     """Returns what results.json holds. A training recipe's other keys are passed over."""
-    given = over_files(keys)
+    given = in_our_keys(over_files(keys))
     own, training = ({field.name for field in dataclasses.fields(kind)} for kind in (EvaluateSettings, TrainSettings))
     if given.keys() & (training - own) and "output_dir" not in keys:
         given.pop("output_dir", None)  # a recipe's is its run's folder, which has scores of its own
@@ -131,7 +132,7 @@ def export(**keys: Any) -> str:
 
 
 def prepare(task: str, /, **keys: Any) -> Any:
-    settings = convert(over_files(keys), TASKS[task])
+    settings = convert(in_our_keys(over_files(keys)) if task == "check" else over_files(keys), TASKS[task])
     result = importlib.import_module(f"ultravox.preparing.{task}").run(settings)
     return Path(settings.output).expanduser() if result is None else result
 

@@ -54,6 +54,28 @@ def test_a_reply_matches_if_it_holds_the_reference_as_whole_words(reference, rep
     assert scored("answer_match", [Answer(reference, reply)])["answer_match"] == right
 
 
+@pytest.mark.parametrize(
+    ("reference", "reply", "right"),
+    [
+        ("no", "Yes, he lies. So the answer is: **No**.", 1),
+        ("yes", "Yes, he lies. So the answer is: No.", 0),
+        ("no", "The answer is yes. Wait, the answer is no because he turned.", 1),
+        ("yes", "**Answer:**\nYes, it is plausible", 1),
+        ("yes", "The answer is yes or no.", 0),
+        ("no", "No one knows.", 0),
+        ("no", "No, he does not.", 1),
+        ("valid", "The answer is invalid.", 0),
+        ("(B)", "A is odd, so the answer is (B) big red ball.", 1),
+        ("(A)", "The answer is a big ball.", 0),
+        ("8", "3 and 5, so \\boxed{8} in all", 1),
+        ("1200", "The answer is 1,200.", 1),
+        ("ant bee", "The answer is: ant, bee", 1),
+    ],
+)
+def test_only_the_answer_that_a_reply_states_is_scored(reference, reply, right):
+    assert scored("stated_answer", [Answer(reference, reply)])["stated_answer"] == right
+
+
 def beside(llm, reply, reference=""):
     llm, reply = (Reply.in_words(one) if isinstance(one, str) else one for one in (llm, reply))
     return Answer(reference, reply.text, message=reply.message, from_text=llm.message)

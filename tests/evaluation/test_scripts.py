@@ -48,6 +48,10 @@ def test_a_set_of_several_scripts_counts_each_in_its_own_unit():
     assert scored("bleu", wrong)["bleu"] == scored("bleu", wrong, lang_id="zh")["bleu"]
 
 
+def test_bleus_tokenizer_can_be_named():
+    assert "tok:char" in scored("bleu", [("go up", "go up")], tokenize="char")["signature"]
+
+
 def test_every_language_of_whisper_has_its_three_letter_code():
     assert {code for long, code in _codes().items() if len(long) == 3} | {"haw", "yue"} == set(LANGUAGES)
     assert [language_of({"lang_id": name}) for name in ("eng", "ger", "pt_BR", "kab", " ")] == [

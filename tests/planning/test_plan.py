@@ -7,7 +7,7 @@ import yaml
 
 from tests import runs
 from ultravox import plan
-from ultravox.data.catalog import catalog_examples
+from ultravox.data.catalog import catalog_examples, resolve_entry
 from ultravox.model.input_errors import InputError
 from ultravox.training.objectives.root import TrainingRoot
 
@@ -53,7 +53,9 @@ def test_running_out_of_memory_gives_the_plans_advice(rows, tmp_path, monkeypatc
 
 def test_a_recipe_with_every_key_and_catalog_name_resolves_offline(tmp_path):
     recipe = yaml.safe_load((runs.ROOT / "tests/training/every_key.yaml").read_text())
-    recipe["train_sets"] += [{"name": name, "weight": 0.5} for name in catalog_examples()]
+    for name in catalog_examples():
+        trains = any((split.split or split.name) == "train" for split in resolve_entry(name, []).splits)
+        recipe["train_sets" if trains else "eval_sets"].append({"name": name, "weight": 0.5})
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     words = [*LARGE, "--config_path", tmp_path / "recipe.yaml"]
     result = runs.command("plan", *words, env=os.environ | {"HF_HUB_OFFLINE": "1"})

@@ -24,6 +24,7 @@ from ultravox.training.batching.batches import Collator
 from ultravox.training.run import train
 from ultravox.training.setup.assembly import assemble
 from ultravox.training.setup.model_sizes import empty_model
+from ultravox.training.setup.original_keys import in_our_keys
 from ultravox.training.setup.preparation import Preparation, join, prepare
 from ultravox.training.setup.settings import TrainSettings
 from ultravox.training.setup.trainable import mark_trainable
@@ -70,7 +71,7 @@ def _time_plain(settings: TrainSettings, prepared: Preparation, ranks: Ranks) ->
 
 
 def run_recorded(keys: dict[str, Any], fast: bool) -> dict[str, Any]:
-    settings = convert(over_files(keys), TrainSettings)
+    settings = convert(in_our_keys(over_files(keys)), TrainSettings)
     settings.val_sets, settings.eval_sets = [], []
     settings.check()
     if settings.warms_up:

@@ -13,6 +13,7 @@ tasks:
 
 aliases:
   peoplespeech: peoplespeech-clean-transcription
+  voxpopuli-en: voxpopuli-en-transcription
 
 corpora:
   - name: librispeech-clean
@@ -137,6 +138,78 @@ corpora:
     transcript_template: ((noise))
   - {name: musan-noise-partial-match, base: musan-noise, eval_config: {metric: partial_match}}
   - {name: musan-transcription-partial-match, base: musan-transcription, eval_config: {metric: partial_match}}
+
+  # Sets for scoring. One that has no test split is scored on its validation split.
+  - name: voicebench-openbookqa
+    path: hlt-lab/voicebench
+    subset: openbookqa
+    user_template: <|audio|>
+    transcript_template: "{{ prompt }}"
+    assistant_template: "{{ reference }}"
+    eval_config: {metric: multiple_choice}
+    splits: [test]
+  - name: voicebench-mmsu
+    base: voicebench-openbookqa
+    subset: mmsu
+    splits:
+      - {name: law, split: test}
+      - {name: engineering, split: test}
+      - {name: other, split: test}
+      - {name: biology, split: test}
+      - {name: business, split: test}
+      - {name: economics, split: test}
+      - {name: health, split: test}
+      - {name: philosophy, split: test}
+      - {name: psychology, split: test}
+      - {name: history, split: test}
+      - {name: chemistry, split: test}
+      - {name: physics, split: test}
+  - {name: voicebench-bbh, base: voicebench-openbookqa, subset: bbh, eval_config: {metric: stated_answer}}
+  - name: voicebench-sd-qa
+    base: voicebench-openbookqa
+    subset: sd-qa
+    eval_config: {metric: judge}
+    splits: [{name: usa, split: test}]
+  - name: bigbenchaudio
+    path: fixie-ai/big_bench_audio
+    user_template: <|audio|>
+    transcript_template: "{{ transcript }}"
+    assistant_template: "{{ official_answer }}"
+    eval_config: {metric: judge}
+    splits: [{name: train, split: test}]
+  - name: boolq
+    path: fixie-ai/boolq-audio
+    user_template: "{{ passage }}\n\n<|audio|>"
+    transcript_template: "{{ question }}"
+    assistant_template: "{{ answer | string | capitalize }}"
+    eval_config: {metric: exact_match}
+    splits: [train, validation, {name: validation, split: test}]
+  - name: audiobench-slue-p2-sqa5
+    path: fixie-ai/slue_p2_sqa5_test
+    user_template: "<|audio|>\n\n{{ instruction }}"
+    assistant_template: "{{ answer }}"
+    eval_config: {metric: judge}
+    splits: [test]
+  - {name: audiobench-public-sg-speech-qa, base: audiobench-slue-p2-sqa5, path: fixie-ai/public_sg_speech_qa_test}
+  - name: audiobench-cn-college-listen-mcq
+    base: audiobench-slue-p2-sqa5
+    path: fixie-ai/cn_college_listen_mcq_test
+    user_template: "<|audio|>\n\n{{ instruction }}\n{{ choices if choices is string else choices | join('\\n') }}"
+  - {name: audiobench-dream-tts-mcq, base: audiobench-cn-college-listen-mcq, path: fixie-ai/dream_tts_mcq_test}
+  - name: ami-ihm
+    path: edinburghcstr/ami
+    subset: ihm
+    language: en
+    transcript_template: "{{ text_proc.format_asr_text(text) }}"
+    splits: [train, validation, test]
+    tasks: [transcription]
+  - name: voxpopuli-en
+    path: facebook/voxpopuli
+    subset: en
+    language: en
+    transcript_template: "{{ raw_text }}"
+    splits: [train, validation, {name: validation, split: test}]
+    tasks: [transcription]
 
 subset_spellings: {sv: sv-SE, zh: zh-CN, fy: fy-NL, ga: ga-IE, hy: hy-AM, ne: ne-NP, nn: nn-NO, pa: pa-IN}
 

@@ -22,7 +22,7 @@ def text_match(name: str, answers: list[Answer], args: dict[str, Any]) -> Measur
     return Measurement.of_hits(hits, {"normalizer": "letter case and spacing"})
 
 
-def _alternatives(reference: str) -> list[str]:
+def alternatives(reference: str) -> list[str]:
     """A reference may be a JSON list of right answers, or have a bar between them."""
     listed = next(json_values(reference), None) if reference.startswith("[") and reference.endswith("]") else None
     parts = [str(item) for item in listed] if isinstance(listed, list) else reference.split("|")
@@ -30,7 +30,7 @@ def _alternatives(reference: str) -> list[str]:
 
 
 def _holds_answer(answer: Answer, language: str | None) -> bool:
-    pairs = (as_answers([answer.prediction, one], language) for one in _alternatives(answer.reference))
+    pairs = (as_answers([answer.prediction, one], language) for one in alternatives(answer.reference))
     return any(holds(reply, wanted) for reply, wanted in pairs)
 
 

@@ -12,6 +12,7 @@ from ultravox.evaluation.estimates import Answer, Measurement, ratio
 from ultravox.evaluation.hot_words import hot_word_scores
 from ultravox.evaluation.judge import check_judge, judge
 from ultravox.evaluation.match_metrics import answer_match, json_match, multiple_choice, text_match
+from ultravox.evaluation.stated_answers import stated_answer
 from ultravox.evaluation.text_metrics import error_rate, translation
 from ultravox.model.input_errors import InputError
 
@@ -25,6 +26,7 @@ _METRICS: dict[str, Callable[[str, list[Answer], dict[str, Any]], Measurement]] 
     "exact_match": text_match,
     "partial_match": text_match,
     "answer_match": answer_match,
+    "stated_answer": stated_answer,
     "agreement": agreement,
     "multiple_choice": multiple_choice,
     "json_match": json_match,
@@ -34,8 +36,9 @@ _METRICS: dict[str, Callable[[str, list[Answer], dict[str, Any]], Measurement]] 
 }
 _ARGUMENTS: dict[str, dict[str, Any]] = {
     "multiple_choice": {"choices": list[str]},
+    "bleu": {"tokenize": str},
     "agreement": {"first_words": int},
-    "judge": {"model": str, "server_url": str, "criterion": str, "max_tokens": int},
+    "judge": {"model": str, "server_url": str, "criterion": str, "max_tokens": int, "options": dict[str, Any]},
 }
 
 
@@ -54,6 +57,8 @@ def read_metric(config: EvalConfig | None) -> tuple[str, dict[str, Any]]:
     for key in ("first_words", "max_tokens"):
         if args.get(key, 1) < 1:
             raise InputError(f"eval_config.args.{key} must be at least 1.")
+    if "tokenize" in args:
+        args["tokenize"] = one_of("eval_config.args.tokenize", args["tokenize"], ("13a", "zh", "char", "intl", "none"))
     if name == "judge":
         check_judge(args)
     return name, args

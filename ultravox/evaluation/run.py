@@ -18,6 +18,7 @@ from ultravox.engine.runner import ModelRunner
 from ultravox.engine.sharding import build_mesh, release_gathered
 from ultravox.evaluation.answering import Answerer
 from ultravox.evaluation.history import read_history
+from ultravox.evaluation.judge import with_judge
 from ultravox.evaluation.scoring import Evaluator, check_scoring
 from ultravox.evaluation.settings import EvaluateSettings
 from ultravox.inference.responder import Responder
@@ -87,6 +88,7 @@ def evaluate(settings: EvaluateSettings) -> None:
     # A published model's config does not name its template's end of turn.
     stops = ChatTokenizer(processor.chat).writer.stop_ids
     config.stop_token_ids = list(dict.fromkeys([*stops, *(config.stop_token_ids or [])]))
+    sets = with_judge(sets, settings.eval_judge)
     check_scoring(sets, settings.eval_references, settings.group_by, config)
     folder = make_output_folder(Path(str(settings.output_dir)).expanduser())
     runner = load_runner(

@@ -19,6 +19,20 @@ def scored_turns(name: str) -> str:
 
 
 @dataclass
+class JudgeSettings:
+    """The LLM that judges the sets whose metric is judge. It replaces any that a set names."""
+
+    model: str | None = None
+    """A Hub id or a folder or, with server_url, the model's name on that server."""
+    server_url: str | None = None
+    """An OpenAI-compatible server, as in http://localhost:8000/v1. Its key is read from OPENAI_API_KEY."""
+    max_tokens: int | None = None
+    """The longest verdict, reasoning included. Unset: 16, or 1024 on a server."""
+    options: dict[str, Any] = structured(dict)
+    """More fields for each request to the server. A null removes one, as in '{temperature: null}'."""
+
+
+@dataclass
 class EvaluateSettings:
     """Evaluation keys. A --config_path file may be a training recipe, whose other keys are passed over."""
 
@@ -45,6 +59,7 @@ class EvaluateSettings:
     """Hold each tool call to its schema. Unset: the model's own setting."""
     eval_references: list[str] = structured()
     """Lines to compare with: whisper (the encoder's own), llm (reading the transcript), cascade (both in turn)."""
+    eval_judge: JudgeSettings = field(default_factory=JudgeSettings)
     eval_turns: str = "last_assistant"
     """The turns of a row that are answered and scored: last_assistant or all_assistant."""
     group_by: str | None = None
@@ -69,6 +84,7 @@ class EvaluateSettings:
             raise InputError("Give --model and --eval_sets.")
         at_least(1, self, "eval_batch_size", "eval_max_tokens", "num_processes")
         at_least(0, self, "eval_temperature", "seed", "loop_guard_tokens")
+        at_least(1, self.eval_judge, "max_tokens", prefix="eval_judge.")
         self.eval_references = reference_lines(self.eval_references)
         self.eval_turns = scored_turns(self.eval_turns)
         self.eval_dataset_args.check("eval_dataset_args")

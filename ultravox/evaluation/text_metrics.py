@@ -76,9 +76,10 @@ def _bleu_tokenizer(language: str | None, references: list[str]) -> str:
 def translation(name: str, answers: list[Answer], args: dict[str, Any]) -> Measurement:
     sacrebleu = require("sacrebleu", "Scoring")
     predictions, references = [answer.prediction for answer in answers], [answer.reference for answer in answers]
-    tokenizer, note = _bleu_tokenizer(language_of(args), references), ""
+    tokenizer, note = args.get("tokenize") or _bleu_tokenizer(language_of(args), references), ""
     metric = sacrebleu.BLEU(tokenize=tokenizer) if name == "bleu" else sacrebleu.CHRF()
-    if name == "bleu" and tokenizer == "13a" and regex.search(UNSPACED_LETTER, "".join(references)):
+    is_mixed = tokenizer == "13a" and "tokenize" not in args and regex.search(UNSPACED_LETTER, "".join(references))
+    if name == "bleu" and is_mixed:
         predictions, references = ([letters_apart(text) for text in texts] for texts in (predictions, references))
         note = ", with each character of an unspaced script a word"
     # The two halves of corpus_score, which sacrebleu's own bootstrap also calls apart.

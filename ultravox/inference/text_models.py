@@ -85,10 +85,13 @@ def _server_reply(choice: dict[str, Any]) -> Reply:
 
 
 class ServerModel:
-    def __init__(self, url: str, name: str) -> None:
+    """`options` are further fields of each request. One that is None is left out of it."""
+
+    def __init__(self, url: str, name: str, options: dict[str, Any] | None = None) -> None:
         if not url.startswith(("http://", "https://")):
             raise InputError(f"The server's URL must start with http:// or https://, not '{url}'.")
         self.url, self.name = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions", name
+        self.options = options or {}
 
     def check(self, chat: Chat) -> None:
         """Only the server knows its limits."""
@@ -98,6 +101,7 @@ class ServerModel:
         messages = [in_openai_form({key: value for key, value in turn.items() if key != "weight"}) for turn in turns]
         body = {"model": self.name, "messages": messages, "max_tokens": max_tokens, "temperature": 0}
         body |= {"tools": chat.tools} if chat.tools else {}
+        body = {key: value for key, value in (body | self.options).items() if value is not None}
         request = urllib.request.Request(self.url, json.dumps(body).encode(), {"Content-Type": "application/json"})
         if key := os.environ.get("OPENAI_API_KEY"):
             request.add_unredirected_header("Authorization", f"Bearer {key}")

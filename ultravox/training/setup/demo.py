@@ -7,6 +7,7 @@ from typing import Any
 
 from ultravox.cli.layered_settings import over_files
 from ultravox.cli.yaml_files import merge
+from ultravox.training.setup.original_keys import in_our_keys
 
 CORPUS = Path(__file__).parents[2] / "data" / "demo_corpus"
 _OWN_RUN_KEYS = ("config_path", "text_model", "audio_model", "model_load_dir", "train_sets")
@@ -38,7 +39,7 @@ def asks_for_demo(keys: dict[str, Any]) -> bool:
 
 def with_demo_defaults(keys: dict[str, Any]) -> dict[str, Any]:
     """`keys` over their files or, if they name no run of their own, over the demo's."""
-    return merge(DEMO_SETTINGS if asks_for_demo(keys) else {}, over_files(keys))
+    return merge(DEMO_SETTINGS if asks_for_demo(keys) else {}, in_our_keys(over_files(keys)))
 
 
 def describe_result(folder: Path) -> str:

@@ -18,6 +18,7 @@ from ultravox.data.trained_defaults import adopt_conversations
 from ultravox.engine.compile_policy import Work, choose_compiling
 from ultravox.engine.llm_families import all_packed
 from ultravox.engine.runner import audio_packer
+from ultravox.evaluation.judge import with_judge
 from ultravox.evaluation.scoring import check_scoring
 from ultravox.model.chat_text import ChatText
 from ultravox.model.input_errors import InputError, require
@@ -124,6 +125,7 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
     dtype = choose_dtype(settings.data_type, ranks.device.type)
     settings.data_type = str(dtype).removeprefix("torch.")
     setup = set_up_model(settings, dtype)
+    eval_sets = with_judge(eval_sets, settings.eval_judge)
     check_scoring(eval_sets, settings.eval_references, settings.group_by, setup.config)
     if settings.backend == "xla":
         check_for_xla(settings, setup.config)

@@ -15,7 +15,7 @@ from ultravox.data.settings import (
     SetEntry,
     loss_name,
 )
-from ultravox.evaluation.settings import reference_lines, scored_turns
+from ultravox.evaluation.settings import JudgeSettings, reference_lines, scored_turns
 from ultravox.model.input_errors import InputError
 from ultravox.training.setup.feature_settings import AlignmentSettings, QuantizationSettings
 
@@ -154,6 +154,7 @@ class TrainSettings:
     """Sampling temperature for eval_sets. 0 is greedy."""
     eval_references: list[str] = structured()
     """Lines to compare with: whisper (the encoder's own), llm (reading the transcript), cascade (both in turn)."""
+    eval_judge: JudgeSettings = field(default_factory=JudgeSettings)
     eval_turns: str = "last_assistant"
     """The turns of a row that are answered and scored: last_assistant or all_assistant."""
     group_by: str | None = None
@@ -301,6 +302,7 @@ class TrainSettings:
             raise InputError("text_only_share must be below 1.")
         if self.text_only_share and not self.text_model_lora_config.trains:
             raise InputError("text_only_share teaches only the LLM, which is frozen. Set text_model_lora_config.r.")
+        at_least(1, self.eval_judge, "max_tokens", prefix="eval_judge.")
         at_least(-1, self, "max_steps")
         at_least(2, self, "projector_hidden_size")
         at_least(0, self.loss_config, "eot_loss_weight", prefix="loss_config.")
