@@ -62,7 +62,8 @@ class BaselineRoot(TrainingRoot):
             encoded = encode_chunks(model.audio_tower, features, model.config.audio_latency_block_size)
         frames = [_perturbed(one, chunk) for one, chunk in zip(encoded, chunks, strict=True)]
         with model.precision_for(model.multi_modal_projector):
-            heard = model.multi_modal_projector(model.multi_modal_projector.stack(frames))
+            counts = [-(-len(chunk) // model.config.stack_factor) for chunk in frames]
+            heard = model.multi_modal_projector(model.multi_modal_projector.stack(frames), counts)
         rows = [example.student for example in examples]
         student = self._reply_logits(model.language_model, rows, heard)
         if not (read := [example.teacher for example in examples if example.teacher is not None]):

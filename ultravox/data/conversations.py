@@ -9,6 +9,7 @@ from ultravox.data.clips import Clip
 from ultravox.data.records import AUDIO_COLUMNS, TEXT_COLUMNS, Record, column_name
 from ultravox.data.settings import SetEntry
 from ultravox.data.templates import render_template
+from ultravox.model.hints import read_hot_words
 from ultravox.model.input_errors import InputError
 from ultravox.model.messages import (
     AUDIO_PLACEHOLDER,
@@ -37,6 +38,7 @@ class Conversation:
     clips: list[Clip]
     transcripts: list[str] | None
     has_prompt: bool = True
+    hot_words: list[str] | None = None
 
     @property
     def messages(self) -> list[Message]:
@@ -187,7 +189,7 @@ def read_whole_conversation(record: Record, entry: SetEntry) -> Conversation:
     check_placeholders(count_placeholders(turns), len(clips))
     tools = None if columns.get("tools") in (None, "") else read_tools(columns["tools"])
     has_prompt = entry.user_template is not None or _first(columns, ("messages", "prompt")) is not None
-    return Conversation(turns, reply, tools, clips, transcripts, has_prompt)
+    return Conversation(turns, reply, tools, clips, transcripts, has_prompt, read_hot_words(columns.get("hot_words")))
 
 
 def read_conversation(record: Record, entry: SetEntry) -> Conversation:

@@ -38,8 +38,10 @@ class TokenizedChat:
     transcripts: list[list[int]] | None
     reply_was_cut: bool
 
-    def with_audio(self, token_counts: list[int]) -> TokenSequence:
-        return self._splice([[AUDIO_ID] * count for count in token_counts])
+    def with_audio(self, token_counts: list[int], notes: list[list[int]] | None = None) -> TokenSequence:
+        """`notes` is the tokens that follow each clip."""
+        clips = zip(token_counts, notes or [[]] * len(token_counts), strict=True)
+        return self._splice([[AUDIO_ID] * count + note for count, note in clips])
 
     def with_transcripts(self) -> TokenSequence:
         if self.transcripts is None:

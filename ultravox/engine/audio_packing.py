@@ -69,7 +69,11 @@ class AudioLayout:
     cached: torch.Tensor | None
     stacking: torch.Tensor  # (tokens x stack_factor,)
     kept: torch.Tensor | None  # what dropout leaves of those frames
-    tokens: int
+    counts: list[int]  # each chunk's tokens
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.counts)
 
 
 @dataclass(frozen=True)
@@ -81,11 +85,12 @@ class AudioPacker:
     packs: bool = False
     fixed_shapes: bool = False
     leaves_mels: bool = False
+    silent_frames: int = 0
 
     def chunks(self, processor: UltravoxProcessor, waveform: np.ndarray) -> list[AudioChunk]:
         if not self.leaves_mels:
             return [AudioChunk(features) for features in processor.features(waveform)]
-        return self.chunks_of_samples(processor.in_whole_columns(waveform))
+        return [chunk for stretch in processor.stretches(waveform) for chunk in self.chunks_of_samples(stretch)]
 
     def chunks_of_samples(self, waveform: np.ndarray) -> list[AudioChunk]:
         samples = torch.from_numpy(np.pad(waveform.astype(np.float32), WINDOW // 2, "reflect")[:-HOP])
@@ -95,8 +100,12 @@ class AudioPacker:
             for start in range(0, len(waveform), step)
         ]
 
+    def encoded_frames(self, chunk: AudioChunk) -> int:
+        return frame_count(self.audio_config, chunk.columns)
+
     def frames_in(self, chunk: AudioChunk) -> int:
-        return frame_count(self.audio_config, chunk.columns) if chunk.frames is None else len(chunk.frames)
+        """Those that reach the projector."""
+        return self.encoded_frames(chunk) - self.silent_frames if chunk.frames is None else len(chunk.frames)
 
     def tokens_in(self, chunk: AudioChunk) -> int:
         return -(-(self.frames_in(chunk) - chunk.dropped) // self.stack_factor)
@@ -140,9 +149,9 @@ class AudioPacker:
         cached, live = [one.frames for one in chunks if one.frames is not None], [c for c in chunks if c.frames is None]
         firsts = {
             False: itertools.accumulate(map(len, cached), initial=0),
-            True: itertools.accumulate(map(self.frames_in, live), initial=sum(map(len, cached))),
+            True: itertools.accumulate(map(self.encoded_frames, live), initial=sum(map(len, cached))),
         }
-        tokens = sum(map(self.tokens_in, chunks))
+        tokens = sum(counts := list(map(self.tokens_in, chunks)))
         # At least one token, so that a trained projector is in every rank's graph.
         size = fixed_size(max(tokens, 1)) if self.fixed_shapes else max(tokens, 1)
         stacking, start = np.full(size * self.stack_factor, -1), 0
@@ -159,7 +168,7 @@ class AudioPacker:
             cached=torch.cat(cached) if cached else None,
             stacking=torch.from_numpy(stacking),
             kept=None if kept is None else torch.from_numpy(kept),
-            tokens=tokens,
+            counts=counts,
         )
 
 

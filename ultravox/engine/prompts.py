@@ -54,7 +54,7 @@ class Memory:
 @torch.no_grad()
 def hear(runner: ModelRunner, chunks: list[AudioChunk]) -> torch.Tensor:
     audio = runner.packer.lay_out(chunks)
-    return runner.hear(runner.stacked_frames(audio), audio.tokens)
+    return runner.hear(runner.stacked_frames(audio), audio)
 
 
 def embed(runner: ModelRunner, ids: np.ndarray, heard: torch.Tensor) -> torch.Tensor:

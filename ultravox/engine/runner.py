@@ -33,9 +33,8 @@ def audio_packer(
 ) -> AudioPacker:
     packs = packed and config.audio_config.model_type == WHISPER
     fixed = packed and has_fixed_shapes(device, config.dtype)
-    return AudioPacker(
-        config.audio_config, config.stack_factor, packs, fixed, packs and compiles and device.type == "cuda"
-    )
+    leaves_mels = packs and compiles and device.type == "cuda"
+    return AudioPacker(config.audio_config, config.stack_factor, packs, fixed, leaves_mels, config.silent_frames)
 
 
 def on_device(value: Value, device: torch.device) -> Value:
@@ -105,11 +104,11 @@ class ModelRunner(nn.Module):
         frames = frames if audio.kept is None else frames * self.place(audio.kept)
         return frames.view(-1, width * self.packer.stack_factor)
 
-    def hear(self, stacked: torch.Tensor, tokens: int, projector: Any = None) -> torch.Tensor:
+    def hear(self, stacked: torch.Tensor, audio: AudioLayout, projector: Any = None) -> torch.Tensor:
         """Even with no tokens, the result keeps every trained audio weight in the graph."""
         projector = projector or self.model.multi_modal_projector
         with self.model.precision_for(projector):
-            return projector(stacked)[:tokens].to(self.model.dtype)
+            return projector(stacked, audio.counts)[: audio.tokens].to(self.model.dtype)
 
     def embed(
         self, llm: Any, ids: torch.Tensor, heard: torch.Tensor | None = None, audio_at: Any = None

@@ -81,7 +81,7 @@ class Answerer:
             raise InputError(f"The row is too long: it has {tokens} tokens, and the LLM takes {config.context_length}.")
         if config.constrain:  # a schema that cannot be followed costs this row, not its batch
             CallConstraint(self.processor.replies, [conversation.tools], self.processor.replies.writer.stop_ids)
-        return Request(turns, waveforms, conversation.tools, (self.seed, index))
+        return Request(turns, waveforms, conversation.tools, (self.seed, index), conversation.hot_words)
 
     def _batch(self, data_set: DataSet, indices: list[int], respond: Respond, from_text: bool) -> dict[str, Any]:
         requests, asked, skipped = [], [], []
@@ -95,7 +95,14 @@ class Answerer:
                 skipped.append((index, dataclasses.asdict(SkippedRow.of(row, error))))
         answered = []
         for (index, question), reply in zip(asked, respond(requests), strict=True):
-            answer = Answer(question.reference, reply.text, question.text, reply.message, question.is_about_calls)
+            answer = Answer(
+                question.reference,
+                reply.text,
+                question.text,
+                reply.message,
+                question.is_about_calls,
+                hot_words=question.conversation.hot_words,
+            )
             answered.append((index, question.turn, dataclasses.asdict(answer)))
         return {
             "answered": answered,

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ from ultravox.data.opening import cache_folder_of, open_sets
 from ultravox.data.tokenization import ChatTokenizer
 from ultravox.engine.compile_policy import Work, choose_compiling
 from ultravox.engine.decoding import Decoding
-from ultravox.engine.generation import generate
 from ultravox.engine.loading import load_runner
 from ultravox.engine.runner import ModelRunner
 from ultravox.engine.sharding import build_mesh, release_gathered
@@ -22,6 +20,7 @@ from ultravox.evaluation.judge import with_judge
 from ultravox.evaluation.scoring import Evaluator, check_scoring
 from ultravox.evaluation.settings import EvaluateSettings
 from ultravox.inference.responder import Responder
+from ultravox.model.hints import uses_hints
 from ultravox.model.model_files import current_revision, portable_id
 from ultravox.model.ultravox_processing import UltravoxProcessor
 from ultravox.model.wandb_artifacts import local_source
@@ -47,8 +46,8 @@ def score_model(
 ) -> dict[str, dict[str, Any]]:
     """`source` is the model's folder or id, and `weights` changes whenever its weights do."""
     decoding, sharded = Decoding(settings.eval_max_tokens, settings.eval_temperature), runner.is_sharded
-    answer = functools.partial(generate, runner, ranks if sharded else None)
-    responder = Responder(answer, processor, decoding, runner.model.stop_ids, sharded)
+    hints = uses_hints(processor.config, settings.hints)
+    responder = Responder(runner, processor, decoding, ranks if sharded else None, hints)
     augmentations = read_augmentations(settings.eval_augmentations, "eval_augmentations")
     opened: list[Journal] = []
     with contextlib.ExitStack() as stack:
@@ -57,7 +56,7 @@ def score_model(
             # All that the predictions depend on. The metric, the batch size and the ranks may change.
             identity = [weights, processor.config.to_dict(), processor.tokenizer.chat_template]
             identity += [dataclasses.asdict(decoding), settings.seed, settings.eval_augmentations, settings.eval_turns]
-            identity += [(one.entry.name, one.max_seconds, one.identity()) for one in sets]
+            identity += [hints, *((one.entry.name, one.max_seconds, one.identity()) for one in sets)]
             opened.append(stack.enter_context(journal(folder / _UNFINISHED_FILE, identity)))
 
         ranks.on_first(open_journal)
@@ -90,6 +89,7 @@ def evaluate(settings: EvaluateSettings) -> None:
     config.stop_token_ids = list(dict.fromkeys([*stops, *(config.stop_token_ids or [])]))
     sets = with_judge(sets, settings.eval_judge)
     check_scoring(sets, settings.eval_references, settings.group_by, config)
+    uses_hints(config, settings.hints)
     folder = make_output_folder(Path(str(settings.output_dir)).expanduser())
     runner = load_runner(
         config, source, ranks.device, build_mesh(ranks, None) if settings.use_fsdp and ranks.size > 1 else None

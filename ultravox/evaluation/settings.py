@@ -57,6 +57,8 @@ class EvaluateSettings:
     """End a reply that loops for 16 times this many tokens, and drop its repeats. 0 is off. Unset: the model's."""
     constrain: bool | None = None
     """Hold each tool call to its schema. Unset: the model's own setting."""
+    hints: bool | None = None
+    """false scores a model that was trained with Whisper's hints without them. Unset: the model's own setting."""
     eval_references: list[str] = structured()
     """Lines to compare with: whisper (the encoder's own), llm (reading the transcript), cascade (both in turn)."""
     eval_judge: JudgeSettings = field(default_factory=JudgeSettings)

@@ -1,17 +1,21 @@
 """Generates replies to a batch of conversations."""
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ultravox.engine.decoding import Decoding
+from ultravox.engine.generation import generate
+from ultravox.engine.listening import HeardClip, joined_vectors, listen, prompt_ids
+from ultravox.engine.prompts import Prompts
+from ultravox.engine.runner import ModelRunner
 from ultravox.model.call_constraint import CallConstraint
 from ultravox.model.messages import DEFAULT_PROMPT, Message
 from ultravox.model.reply_reading import Reply
 from ultravox.model.ultravox_processing import UltravoxProcessor
+from ultravox.runtime.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -20,40 +24,46 @@ class Request:
     waveforms: list[np.ndarray] = field(default_factory=list)
     tools: list[Any] | None = None
     seed: tuple[int, ...] = (0,)
+    hot_words: list[str] | None = None
 
 
 @dataclass(frozen=True)
 class Responder:
-    """`generate` turns the processor's output into each row's new ids.
+    """`lockstep` is the ranks that share a sharded model. They must all call this equally often."""
 
-    With `in_lockstep`, the model is sharded, and all ranks must call this equally often.
-    """
-
-    generate: Callable[[Any, Decoding], list[list[int]]]
+    runner: ModelRunner
     processor: UltravoxProcessor
     decoding: Decoding
-    stop_ids: list[int]
-    in_lockstep: bool = False
+    lockstep: Ranks | None = None
+    hints: bool = True
 
     def _constraint(self, requests: list[Request]) -> CallConstraint | None:
         if not self.processor.config.constrain:
             return None
-        return CallConstraint(self.processor.replies, [request.tools for request in requests], self.stop_ids)
+        return CallConstraint(self.processor.replies, [one.tools for one in requests], self.runner.model.stop_ids)
+
+    def _listen(self, requests: list[Request]) -> list[list[HeardClip]]:
+        clips = [clip for request in requests for clip in request.waveforms]
+        terms = [request.hot_words or [] for request in requests for _ in request.waveforms]
+        heard = iter(self.runner.gathered(lambda: listen(self.runner, self.processor, clips, terms, self.hints)))
+        return [[next(heard) for _ in request.waveforms] for request in requests]
 
     def __call__(self, requests: list[Request]) -> list[Reply]:
         batch = list(requests)
-        if self.in_lockstep and not any(request.waveforms for request in batch):
+        if self.lockstep and not any(request.waveforms for request in batch):
             # A sharded encoder must run on every rank.
             batch.append(Request([{"role": "user", "content": DEFAULT_PROMPT}], [np.zeros(1600, np.float32)]))
         if not batch:
             return []
-        reader, guard = self.processor.replies, self.processor.config.loop_guard_tokens
+        reader, guard, heard = self.processor.replies, self.processor.config.loop_guard_tokens, self._listen(batch)
         prompts = [reader.prompt(request.turns, request.tools) for request in batch]
-        inputs = self.processor([one.text for one in prompts], [clip for one in batch for clip in one.waveforms])
+        rows = [prompt_ids(self.processor, prompt.text, clips) for prompt, clips in zip(prompts, heard, strict=True)]
+        inputs = Prompts(rows, joined_vectors(self.runner, [clip for clips in heard for clip in clips]))
         seeds = tuple(request.seed for request in batch)
-        replies = self.generate(
-            inputs, dataclasses.replace(self.decoding, seeds=seeds, constraint=self._constraint(batch))
-        )
-        return [reader.read(ids, prompt, self.stop_ids, guard) for ids, prompt in zip(replies, prompts, strict=True)][
-            : len(requests)
+        decoding = dataclasses.replace(self.decoding, seeds=seeds, constraint=self._constraint(batch))
+        written = generate(self.runner, self.lockstep, inputs, decoding)
+        replies = (reader.read(*pair, self.runner.model.stop_ids, guard) for pair in zip(written, prompts, strict=True))
+        return [
+            dataclasses.replace(reply, notes=tuple(clip.note for clip in clips))
+            for reply, clips in zip(replies, heard[: len(requests)], strict=False)
         ]

@@ -37,13 +37,17 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Reply:
-    """`text` is the answer as it was written, calls included. `words` is the answer without them."""
+    """`text` is the answer as it was written, calls included. `words` is the answer without them.
+
+    `notes` is the text that followed each clip in the prompt, where the engine made it.
+    """
 
     text: str
     words: str
     reasoning: str | None = None
     calls: list[dict[str, Any]] = field(default_factory=list)
     was_cut: bool = False
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def in_words(cls, text: str) -> "Reply":

@@ -16,7 +16,7 @@ from .messages import (
 )
 from .ultravox_config import UltravoxConfig
 
-_KEYS = ("audio", "audios", "sampling_rate", "prompt", "turns", "tools")
+_KEYS = ("audio", "audios", "sampling_rate", "prompt", "turns", "tools", "hot_words")
 
 
 def default_prompt(config: UltravoxConfig, clips: int) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 import transformers
 
+from .audio_encoders import FRAMES_PER_SECOND
 from .input_errors import InputError
 from .model_files import read_backbone_config, read_config_file
 from .wandb_artifacts import local_source
@@ -47,6 +48,8 @@ class UltravoxConfig(transformers.PreTrainedConfig):
     norm_init: float = 0.4
     projector_act: str = "swiglu"
     projector_ln_mid: bool = False
+    num_projector_layers: int = 0
+    hint_config: dict[str, Any] | None = None
     audio_latency_block_size: int | None = None
     pad_audio_to_30s: bool = False
     audio_token_index: int | None = None
@@ -89,6 +92,11 @@ class UltravoxConfig(transformers.PreTrainedConfig):
     @property
     def context_length(self) -> int | None:
         return getattr(self.text_config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def silent_frames(self) -> int:
+        """The silence that ends each chunk. Whisper's decoder needs it to know where to stop; the LLM never gets it."""
+        return round(self.hint_config["silence_secs"] * FRAMES_PER_SECOND) if self.hint_config else 0
 
     @classmethod
     def read(cls, source: str, **hub_options: Any) -> "UltravoxConfig":

@@ -2,10 +2,11 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,13 @@ from torch import nn
 
 from .audio_encoders import check_encoder, encode_chunks
 from .backbones import backbones_of
+from .hint_decoder import HintDecoder
 from .input_errors import InputError
 from .layer_lists import quantized_linears
 from .loop_guard import LoopGuard
 from .lora_adapters import add_lora, has_lora, is_adapter, peft_name, plain_name
 from .model_files import open_weights
-from .projector import UltravoxProjector
+from .projector import projector_of
 from .quantized_layers import QAT
 from .rounded_layers import RoundedLinear, rounding_once
 from .ultravox_config import ACCESS_OPTIONS, UltravoxConfig, hub_options_of
@@ -68,10 +70,11 @@ class UltravoxModel(transformers.PreTrainedModel):
                     layer = RoundedLinear(module.get_submodule(name), quantization["bits"], quantization["group_size"])
                     module.set_submodule(name, layer)
             setattr(self, backbone.attribute, module)
-        self.multi_modal_projector = UltravoxProjector(config).to(config.dtype)
+        self.multi_modal_projector = projector_of(config).to(config.dtype)
         # Set when trained weights are held in fp32 beside narrower backbones.
         self.compute_dtype: torch.dtype | None = None
         self.brought_names: set[str] = set()
+        self.hub_access: dict[str, Any] = {}
         self.all_tied_weights_keys: dict[str, str] = {}
         self._drop_sampling_defaults()
         self.register_state_dict_post_hook(_keep_only_own_weights)
@@ -112,6 +115,7 @@ class UltravoxModel(transformers.PreTrainedModel):
             for backbone in backbones_of(config)
         )
         model = cls(config, audio_tower, language_model)
+        model.hub_access = hub_options_of(kwargs, ACCESS_OPTIONS)
         model.multi_modal_projector.to(audio_tower.device)
         if hasattr(language_model, "hf_device_map"):
             model.hf_device_map = language_model.hf_device_map
@@ -179,14 +183,36 @@ class UltravoxModel(transformers.PreTrainedModel):
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
+    @functools.cached_property
+    def hint_decoder(self) -> HintDecoder:
+        if not self.config.hint_config:
+            raise InputError("This model was trained without hints.")
+        return HintDecoder(self.config, self.audio_tower.device, self.dtype, **self.hub_access)
+
+    @property
+    def keeps_whispers_encoder(self) -> bool:
+        """Whether its frames are those that Whisper's decoder was trained on."""
+        config, trained = self.config, any(weight.requires_grad for weight in self.audio_tower.parameters())
+        brought = config.audio_model_id is None or any(name.startswith("audio_tower") for name in self.brought_names)
+        return not (trained or brought or has_lora(config.audio_model_lora_config) or config.audio_latency_block_size)
+
+    @torch.no_grad()
+    def hints(self, clips: list[list[torch.Tensor]], hot_words: Sequence[Sequence[str]] | None = None) -> list[str]:
+        """Whisper's transcript of each clip, which is given as the processor's `features`."""
+        encoder = self.audio_tower if self.keeps_whispers_encoder else self.hint_decoder.encoder
+        chunks = [chunk.to(encoder.device, self.dtype) for clip in clips for chunk in clip]
+        frames = encode_chunks(encoder, chunks, None) if chunks else []
+        return self.hint_decoder.of_clips(frames, list(map(len, clips)), hot_words or [[]] * len(clips))
+
     def hear(self, chunks: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         """(channels, time) per chunk -> (tokens, the LLM's width) per chunk."""
         chunks = [chunk.to(self.audio_tower.device, self.dtype) for chunk in chunks]
         with self.precision_for(self.audio_tower):
             frames = encode_chunks(self.audio_tower, chunks, self.config.audio_latency_block_size)
+        frames = [chunk[: len(chunk) - self.config.silent_frames] for chunk in frames]
+        counts = [-(-len(chunk) // self.config.stack_factor) for chunk in frames]
         with self.precision_for(self.multi_modal_projector):
-            heard = self.multi_modal_projector(self.multi_modal_projector.stack(frames))
-        return heard.split([-(-len(chunk) // self.config.stack_factor) for chunk in frames])
+            return self.multi_modal_projector(self.multi_modal_projector.stack(frames), counts).split(counts)
 
     def embed(
         self,

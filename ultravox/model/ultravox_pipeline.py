@@ -5,6 +5,7 @@ from typing import Any
 import transformers
 
 from .call_constraint import CallConstraint
+from .hints import note_of, read_hot_words, uses_hints, with_notes
 from .reply_reading import Prompt, Reply
 from .request_reading import as_request, clips_of, conversation_of
 
@@ -25,7 +26,7 @@ def sampling_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 class UltravoxPipeline(transformers.Pipeline):
-    """Takes `{audio, sampling_rate, prompt, turns, tools}` or a bare clip and gives the reply, or a list of each.
+    """Takes `{audio, sampling_rate, prompt, turns, tools, hot_words}` or a bare clip, or a list, and gives the reply.
 
     The reply is its text or, with `return_message=True`, a message in OpenAI's form with a `finish_reason`.
     """
@@ -41,9 +42,10 @@ class UltravoxPipeline(transformers.Pipeline):
     def __call__(self, inputs: Any, *args: Any, batch_size: int | None = None, **kwargs: Any) -> Any:
         # Batches are made here because the stock collator cannot pad a varying number of audio chunks.
         size, options = batch_size or self._batch_size or 1, {**self._forward_params, **kwargs}
-        tools, as_message = options.pop("tools", None), options.pop("return_message", False)
+        as_message = options.pop("return_message", False)
+        for_all = {name: options.pop(name, None) for name in ("tools", "hot_words")}
         requests = [as_request(one) for one in (inputs if isinstance(inputs, list) else [inputs])]
-        requests = [one | {"tools": tools} if one.get("tools") is None else one for one in requests]
+        requests = [one | {name: for_all[name] for name in for_all if one.get(name) is None} for one in requests]
         replies = [
             reply.message if as_message else reply.text
             for start in range(0, len(requests), size)
@@ -62,15 +64,24 @@ class UltravoxPipeline(transformers.Pipeline):
             "stop_ids": [stops] if isinstance(stops, int) else stops or self.model.stop_ids,
             "loop_guard_tokens": (options | own)["loop_guard_tokens"],
         }
-        return self.run_single(requests, {}, options | own | shared, shared)
+        forward = {name: value for name, value in (options | own | shared).items() if name != "hints"}
+        return self.run_single(requests, {"hints": options.get("hints")}, forward, shared)
 
     def _sanitize_parameters(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         return {}, kwargs, {}
 
-    def preprocess(self, input_: list[Any], **_: Any) -> Any:
-        requests = [as_request(one) for one in input_]
-        texts = [self._prompt(request).text for request in requests]
+    def preprocess(self, input_: list[Any], hints: bool | None = None, **_: Any) -> Any:
+        requests, config = [as_request(one) for one in input_], self.model.config
         clips = [to_waveform(clip, request.get("sampling_rate")) for request in requests for clip in clips_of(request)]
+        terms = [read_hot_words(request.get("hot_words")) for request in requests for _ in clips_of(request)]
+        heard: list[Any] = [None] * len(clips)
+        if uses_hints(config, hints):
+            heard = self.model.hints(list(map(self.processor.features, clips)), terms)
+        notes = (note_of(config, hint, own) for hint, own in zip(heard, terms, strict=True))
+        texts = [
+            with_notes(self.processor.chat, self._prompt(request).text, [next(notes) for _ in clips_of(request)])
+            for request in requests
+        ]
         return self.processor(texts, clips)
 
     def _forward(self, input_tensors: Any, prompts: list[Prompt], stop_ids: list[int], **options: Any) -> Any:

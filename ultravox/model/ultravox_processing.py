@@ -23,6 +23,7 @@ from .wandb_artifacts import local_source
 from .waveforms import SAMPLE_RATE, to_waveform
 
 _HOP = 160
+_PAUSE = SAMPLE_RATE // 5
 _CHUNK_SAMPLES = 30 * SAMPLE_RATE
 # Enough for two frames in every member of the wav2vec2 family, whose normalisation fails on one.
 _MIN_WAV2VEC2_SAMPLES = 880
@@ -50,6 +51,18 @@ def load_tokenizer(source: str, text_config: Any, **hub_options: Any) -> Any:
         )
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load a tokenizer from '{source}': {first_line(error)}") from error
+
+
+def _cut_at_pauses(waveform: np.ndarray, longest: int) -> list[np.ndarray]:
+    """Pieces of up to `longest` samples. A cut inside a word, or a scrap at the end, would spoil the hint."""
+    pieces = []
+    while len(waveform) > longest:
+        latest = min(longest, len(waveform) - longest // 4)
+        powers = (waveform[latest - latest // 3 // _PAUSE * _PAUSE : latest].reshape(-1, _PAUSE) ** 2).sum(1)
+        cut = latest - (len(powers) - int(powers.argmin())) * _PAUSE + _PAUSE // 2
+        pieces.append(waveform[:cut])
+        waveform = waveform[cut:]
+    return [*pieces, waveform]
 
 
 class UltravoxProcessor(transformers.ProcessorMixin):
@@ -101,20 +114,22 @@ class UltravoxProcessor(transformers.ProcessorMixin):
         if not (Path(save_directory) / "config.json").exists():
             self.config.save_pretrained(save_directory)
 
-    def in_whole_columns(self, waveform: np.ndarray) -> np.ndarray:
-        """With the silence at its end that Whisper's log-mel is taken over."""
+    def stretches(self, waveform: np.ndarray) -> list[np.ndarray]:
+        """What Whisper's log-mel is taken over: the clip or, with hints, each chunk, with the silence at its end."""
         step = _CHUNK_SAMPLES if self.config.pad_audio_to_30s else _HOP
-        return np.pad(waveform, (0, max(-len(waveform) % step, 2 * _HOP - len(waveform))))
+        silence = 2 * _HOP * self.config.silent_frames
+        return [
+            np.pad(piece, (0, max(-len(piece) % step, 2 * _HOP - len(piece)) + silence))
+            for piece in (_cut_at_pauses(waveform, _CHUNK_SAMPLES - silence) if silence else [waveform])
+        ]
 
     def features(self, waveform: np.ndarray) -> list[torch.Tensor]:
         """One 16 kHz clip as the encoder's inputs: (channels, time) for each chunk of up to 30 seconds."""
         audio_config = self.config.audio_config
         if audio_config.model_type == WHISPER:
-            padded = self.in_whole_columns(waveform)
-            mels = self.audio_processor(
-                padded, sampling_rate=SAMPLE_RATE, padding="longest", truncation=False, return_tensors="pt"
-            )
-            return list(mels["input_features"][0].split(2 * audio_config.max_source_positions, dim=1))
+            options = {"sampling_rate": SAMPLE_RATE, "padding": "longest", "truncation": False, "return_tensors": "pt"}
+            mels = (self.audio_processor(one, **options)["input_features"][0] for one in self.stretches(waveform))
+            return [chunk for one in mels for chunk in one.split(2 * audio_config.max_source_positions, dim=1)]
         chunks = []
         for start in range(0, len(waveform), _CHUNK_SAMPLES):
             samples = waveform[start : start + _CHUNK_SAMPLES]
@@ -125,7 +140,8 @@ class UltravoxProcessor(transformers.ProcessorMixin):
         return chunks
 
     def token_count(self, chunk: torch.Tensor) -> int:
-        return -(-frame_count(self.config.audio_config, chunk.shape[1]) // self.config.stack_factor)
+        frames = frame_count(self.config.audio_config, chunk.shape[1]) - self.config.silent_frames
+        return -(-frames // self.config.stack_factor)
 
     def __call__(
         self,

@@ -136,7 +136,7 @@ def run(settings: CheckSettings) -> list[dict[str, Any]]:
         for s in open_sets(names, settings.data_sets, args, use, loss, settings.cache_dir)
     ]
     setup = set_up_model(settings, torch.float32)
-    packer = AudioPacker(setup.config.audio_config, setup.config.stack_factor)
+    packer = AudioPacker(setup.config.audio_config, setup.config.stack_factor, silent_frames=setup.config.silent_frames)
     maker = ExampleMaker(*set_up_processor(settings, setup), Collator(False, packer))
     identity = [dataclasses.asdict(settings), [data_set.source.fingerprint for data_set in sets]]
     name = hashlib.sha256(json.dumps(identity, default=str).encode()).hexdigest()

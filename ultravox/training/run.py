@@ -13,6 +13,7 @@ from ultravox.evaluation.settings import EvaluateSettings
 from ultravox.runtime.ranks import Ranks
 from ultravox.runtime.stopping import stop_on_sigterm
 from ultravox.training.batching.examples import ExampleMaker
+from ultravox.training.batching.late_hints import open_batches
 from ultravox.training.cache.filling import fill_cache
 from ultravox.training.cache.policy import CacheWish, plan_cache
 from ultravox.training.checkpoints import run_folder
@@ -128,7 +129,7 @@ def _take_steps(
     log.info("Training %s, in %s.", plan, settings.data_type)
     profile = (len(steps), settings.profile_steps if ranks.is_first else 0, trainer.saver.folder / "profile")
     with (
-        prepared.loader.open(maker.batch, prepared.mix, steps) as batches,
+        open_batches(prepared.loader, maker, trainer.saver.root, prepared.mix, steps) as batches,
         contextlib.closing(profiled(batches, *profile)) as batches,
     ):
         trainer.take_steps(batches, checkpoint)

@@ -31,6 +31,7 @@ SPECIAL = {
     "full_llm": runs.KL | {"text_model_lora_config": {"unfreeze_layers": [".*"]}},
     "full_encoder": {"audio_model_lora_config": {"unfreeze_layers": [".*"]}},
     "lora_and_layer": runs.KL | {"text_model_lora_config": {"r": 2, "unfreeze_layers": ["layers.1"]}},
+    "transformer_projector": {"num_projector_layers": 2, "stack_factor": 3},
     "old_projector": {"projector_ln_mid": False, "stack_factor": 3},
 }
 

@@ -2,7 +2,9 @@
 
 import hashlib
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,11 +16,13 @@ from ultravox.data.data_set import Row, SkippedRow
 from ultravox.data.settings import DISTILLATION
 from ultravox.data.tokenization import ChatTokenizer, TokenizedChat, TokenSequence
 from ultravox.engine.audio_packing import AudioChunk
+from ultravox.model.hints import note_ids, note_of
 from ultravox.model.input_errors import InputError
 from ultravox.model.ultravox_processing import UltravoxProcessor
 from ultravox.model.waveforms import SAMPLE_RATE
 from ultravox.training.batching.batches import Collator, Example, RankBatch, WarmBatch
-from ultravox.training.cache.store import FrozenCache
+from ultravox.training.batching.drawn_notes import NoteDrawer
+from ultravox.training.cache.store import FrozenCache, read_clip_entry
 from ultravox.training.objectives.alignment import ClipTarget, Vocabulary
 
 
@@ -38,6 +42,41 @@ class Variants:
 
 
 @dataclass(frozen=True)
+class ReadClip:
+    chunks: list[AudioChunk]
+    seconds: float
+    hint: str | None = None
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A row whose clips have been read, unless it trains on their transcripts. Its tokens may still wait for hints."""
+
+    row: Row
+    conversation: Conversation
+    chat: TokenizedChat
+    teacher: TokenSequence | None
+    teacher_states: torch.Tensor | None
+    clips: list[ReadClip] | None
+
+
+@dataclass(frozen=True)
+class Drafts:
+    rows: list[Draft]
+    skipped: list[SkippedRow]
+
+    @property
+    def unhinted(self) -> list[ReadClip]:
+        return [clip for row in self.rows for clip in row.clips or [] if clip.hint is None]
+
+    def with_hinted(self, hinted: list[ReadClip]) -> "Drafts":
+        """`hinted` takes the place of `unhinted`."""
+        pending = iter(hinted)
+        clips = (row.clips and [next(pending) if one.hint is None else one for one in row.clips] for row in self.rows)
+        return Drafts([replace(row, clips=own) for row, own in zip(self.rows, clips, strict=True)], self.skipped)
+
+
+@dataclass(frozen=True)
 class ExampleMaker:
     processor: UltravoxProcessor
     tokenizer: ChatTokenizer
@@ -50,6 +89,7 @@ class ExampleMaker:
     text_only_share: float = 0.0
     vocabulary: Vocabulary | None = None
     cache: FrozenCache | None = None
+    notes: NoteDrawer | None = None
 
     def after_warm_start(self, keeps_ctc: bool, encoder_trains: bool) -> "ExampleMaker":
         """The encoder is frozen in the warm start, so its frames may have been cached for that alone."""
@@ -69,19 +109,18 @@ class ExampleMaker:
         if limit and len(sequence.ids) > limit:
             raise InputError(f"The row is too long: it has {len(sequence.ids)} tokens, and the LLM takes {limit}.")
 
-    def decode(self, clip: Clip, row: Row, rng: np.random.Generator) -> tuple[list[AudioChunk], float]:
-        """The chunks for the encoder, and the clip's length in seconds."""
+    def decode(self, clip: Clip, row: Row, rng: np.random.Generator) -> ReadClip:
         samples = clip.read(row.max_seconds)
         rng = self.variants.generator(clip, row) if self.variants.count else rng
-        return self.collator.packer.chunks(self.processor, augment(samples, self.augmentations, rng)), len(
-            samples
-        ) / SAMPLE_RATE
+        chunks = self.collator.packer.chunks(self.processor, augment(samples, self.augmentations, rng))
+        return ReadClip(chunks, len(samples) / SAMPLE_RATE)
 
-    def _chunks(self, clip: Clip, row: Row, rng: np.random.Generator) -> tuple[list[AudioChunk], float]:
+    def _read(self, clip: Clip, row: Row, rng: np.random.Generator) -> ReadClip:
         cache = self.cache
-        stored = cache.read(cache.clip_key(clip, self.variants.of(row))) if cache and cache.encoder_identity else None
-        if stored is not None and (seconds := float(stored.pop("seconds"))) <= row.max_seconds:
-            return [AudioChunk(frames=stored[str(index)]) for index in range(len(stored))], seconds
+        if cache and cache.encoder_identity and (stored := cache.read(cache.clip_key(clip, self.variants.of(row)))):
+            frames, seconds, hint = read_clip_entry(stored)
+            if seconds <= row.max_seconds:
+                return ReadClip([AudioChunk(frames=chunk) for chunk in frames], seconds, hint)
         return self.decode(clip, row, rng)
 
     def _teacher_states(self, teacher: TokenSequence | None) -> torch.Tensor | None:
@@ -89,35 +128,49 @@ class ExampleMaker:
             return None
         return (self.cache.read(self.cache.teacher_key(teacher)) or {}).get("states")
 
-    def example(self, row: Row) -> Example:
+    def _generator(self, use: int, row: Row) -> np.random.Generator:
+        """One for each use, so that a cache hit, which augments nothing, draws all else as a miss does."""
+        return np.random.default_rng([self.seed, use, *row.seed])
+
+    def _draft(self, row: Row) -> Draft:
         conversation, chat, teacher = self.text_of(row)
-        states = self._teacher_states(teacher)
-        if (
-            conversation.transcripts
-            and np.random.default_rng([self.seed, 5, *row.seed]).random() < self.text_only_share
-        ):
+        clips, rng = None, self._generator(2, row)
+        if not (conversation.transcripts and self._generator(5, row).random() < self.text_only_share):
+            clips = [self._read(clip, row, rng) for clip in conversation.clips]
+        return Draft(row, conversation, chat, teacher, self._teacher_states(teacher), clips)
+
+    def _thinned(self, chunks: list[AudioChunk], rng: np.random.Generator) -> list[AudioChunk]:
+        dropped = min(int(rng.integers(self.max_dropped_frames + 1)), self.collator.packer.frames_in(chunks[0]) - 1)
+        chunks = [replace(chunks[0], dropped=dropped), *chunks[1:]]
+        if not self.frame_dropout:
+            return chunks
+        return [replace(chunk, dropout=(self.frame_dropout, int(rng.integers(2**62)))) for chunk in chunks]
+
+    def _notes(self, draft: Draft, hints: list[Any]) -> list[list[int]]:
+        terms = draft.conversation.hot_words
+        if self.notes:
+            rng = self._generator(6, draft.row)
+            terms = terms or self.notes.terms(draft.conversation.transcripts or [], rng)
+            hints = [self.notes.hint(hint, rng) for hint in hints]
+        return [note_ids(self.processor.chat, note_of(self.processor.config, hint, terms)) for hint in hints]
+
+    def _finish(self, draft: Draft) -> Example:
+        chat, taught = draft.chat, (draft.teacher, draft.teacher_states, draft.chat.reply_was_cut)
+        if draft.clips is None:
             self.check_length(read := chat.with_transcripts())
-            return Example(read, [], 0.0, teacher, states, chat.reply_was_cut)
-        # Two generators, so that a cache hit, which augments nothing, drops the same frames as a miss.
-        sound_rng, frame_rng = (np.random.default_rng([self.seed, use, *row.seed]) for use in (2, 3))
-        all_chunks, token_counts, total_seconds = [], [], 0.0
-        for clip in conversation.clips:
-            chunks, seconds = self._chunks(clip, row, sound_rng)
-            dropped = min(
-                int(frame_rng.integers(self.max_dropped_frames + 1)), self.collator.packer.frames_in(chunks[0]) - 1
-            )
-            chunks[0] = replace(chunks[0], dropped=dropped)
-            if self.frame_dropout:
-                chunks = [
-                    replace(chunk, dropout=(self.frame_dropout, int(frame_rng.integers(2**62)))) for chunk in chunks
-                ]
-            token_counts.append(sum(map(self.collator.packer.tokens_in, chunks)))
-            all_chunks += chunks
-            total_seconds += seconds
-        student = chat.with_audio(token_counts)
+            return Example(read, [], 0.0, *taught)
+        rng = self._generator(3, draft.row)
+        clips = [self._thinned(clip.chunks, rng) for clip in draft.clips]
+        token_counts = [sum(map(self.collator.packer.tokens_in, chunks)) for chunks in clips]
+        student = chat.with_audio(token_counts, self._notes(draft, [clip.hint for clip in draft.clips]))
         self.check_length(student)
-        example = Example(student, all_chunks, total_seconds, teacher, states, chat.reply_was_cut)
-        return self._with_targets(example, conversation.transcripts, token_counts)
+        seconds = sum((clip.seconds for clip in draft.clips), 0.0)
+        example = Example(student, [chunk for chunks in clips for chunk in chunks], seconds, *taught)
+        return self._with_targets(example, draft.conversation.transcripts, token_counts)
+
+    def example(self, row: Row) -> Example:
+        """With only the hints that are cached."""
+        return self._finish(self._draft(row))
 
     def _with_targets(self, example: Example, transcripts: list[str] | None, token_counts: list[int]) -> Example:
         if self.vocabulary is None or transcripts is None:
@@ -126,20 +179,35 @@ class ExampleMaker:
         targets = [ClipTarget(start, count, self.vocabulary.labels(text)) for start, count, text in clips]
         if not all(target.fits for target in targets):
             return replace(example, has_too_many_tokens=True)
-        return replace(example, targets=[target for target in targets if len(target.labels)])
+        # A clip in which nothing is said is all blanks. One whose tokens the vocabulary lacks teaches nothing.
+        said = zip(targets, transcripts, strict=True)
+        return replace(example, targets=[target for target, text in said if len(target.labels) or not text])
 
-    def batch(self, rows: list[Row]) -> RankBatch:
-        return self.collator(*self.examples(rows))
+    def _drafts(self, rows: list[Row]) -> Drafts:
+        return Drafts(*_usable(self._draft, rows, rows))
+
+    def _examples(self, drafts: Drafts) -> tuple[list[Example], list[SkippedRow]]:
+        examples, skipped = _usable(self._finish, drafts.rows, [draft.row for draft in drafts.rows])
+        return examples, drafts.skipped + skipped
+
+    def finished(self, drafts: Drafts) -> RankBatch:
+        return self.collator(*self._examples(drafts))
+
+    def batch(self, rows: list[Row]) -> RankBatch | Drafts:
+        """Drafts, if a clip's hint has yet to be made."""
+        drafts = self._drafts(rows)
+        return drafts if self.processor.config.hint_config and drafts.unhinted else self.finished(drafts)
 
     def warm_batch(self, rows: list[Row]) -> WarmBatch:
-        return self.collator.warm_batch(*self.examples(rows))
+        return self.collator.warm_batch(*self._examples(self._drafts(rows)))
 
-    def examples(self, rows: list[Row]) -> tuple[list[Example], list[SkippedRow]]:
-        """A row that cannot be used leaves a hole, so that every other row keeps its step."""
-        examples, skipped = [], []
-        for row in rows:
-            try:
-                examples.append(self.example(row))
-            except InputError as error:
-                skipped.append(SkippedRow.of(row, error))
-        return examples, skipped
+
+def _usable(make: Callable[[Any], Any], items: list[Any], rows: list[Row]) -> tuple[list[Any], list[SkippedRow]]:
+    """A row that cannot be used leaves a hole, so that every other row keeps its step."""
+    made, skipped = [], []
+    for item, row in zip(items, rows, strict=True):
+        try:
+            made.append(make(item))
+        except InputError as error:
+            skipped.append(SkippedRow.of(row, error))
+    return made, skipped

@@ -19,6 +19,7 @@ from ultravox.data.data_set import Row
 from ultravox.data.mix import Mix
 from ultravox.data.prefetch import prefetch
 from ultravox.data.records import estimated_seconds
+from ultravox.engine.listening import EncoderInput, encode
 from ultravox.engine.packing import TokenLayout
 from ultravox.engine.sharding import release_gathered
 from ultravox.model.input_errors import InputError
@@ -26,8 +27,8 @@ from ultravox.runtime.stopping import StopRequest
 from ultravox.training.batching.batches import Example
 from ultravox.training.batching.examples import ExampleMaker
 from ultravox.training.batching.loader import Loader
-from ultravox.training.cache.policy import CachePlan
-from ultravox.training.cache.store import Tensors, group_sizes
+from ultravox.training.cache.policy import CachePlan, caches_hints
+from ultravox.training.cache.store import Tensors, clip_entry, group_sizes
 from ultravox.training.objectives.root import TrainingRoot
 
 log = logging.getLogger(__name__)
@@ -63,18 +64,18 @@ class _Preparer:
                     found.append((place, True, self.cache.teacher_key(teacher)))
         return [(*entry, self.cache.holds(entry[2])) for entry in found]
 
-    def clips(self, rows: list[tuple[Place, Row]]) -> tuple[Any, dict[str, tuple[list[int], float]]]:
-        """The encoder's input, and for each clip, its chunks' counts of frames and its seconds."""
-        packer, chunks, sizes = self.maker.collator.packer, [], {}
+    def clips(self, rows: list[tuple[Place, Row]]) -> tuple[EncoderInput, dict[str, float]]:
+        """The encoder's input, and each clip's seconds by its key."""
+        clips, seconds = [], {}
         for place, row in rows:
             with contextlib.suppress(InputError):
                 clip = self.maker.text_of(row)[0].clips[place[3]]
                 key = self.cache.clip_key(clip, place[2])
-                own, seconds = self.maker.decode(clip, row, np.random.default_rng(0))
-                if self.cache.clip_key(clip, place[2]) == key and key not in sizes:  # not overwritten meanwhile
-                    chunks += own
-                    sizes[key] = list(map(packer.frames_in, own)), seconds
-        return packer.for_encoder(chunks) if chunks else None, sizes
+                read = self.maker.decode(clip, row, np.random.default_rng(0))
+                if self.cache.clip_key(clip, place[2]) == key and key not in seconds:  # not overwritten meanwhile
+                    clips.append(read.chunks)
+                    seconds[key] = read.seconds
+        return EncoderInput.of(self.maker.collator.packer, clips), seconds
 
     def texts(self, rows: list[tuple[Place, Row]]) -> tuple[TokenLayout | None, dict[str, int]]:
         examples, counts = [], {}
@@ -128,14 +129,12 @@ class _Filler:
         groups = _in_groups(list(entries), group_size)
         return [[entries[key] for key in keys] for keys in groups if not self.held.issuperset(keys)]
 
-    def _encode(self, prepared: tuple[Any, dict[str, tuple[list[int], float]]]) -> Entries:
-        clips, sizes = prepared
-        counts = [count for own, _ in sizes.values() for count in own]
-        frames = iter(self.root.gathered(lambda: self.root.encode(clips))[: sum(counts)].cpu().split(counts or 1))
+    def _encode(self, prepared: tuple[EncoderInput, dict[str, float]]) -> Entries:
+        root, (clips, seconds) = self.root, prepared
+        encoded: list[Any] = root.gathered(lambda: encode(root, clips, caches_hints(root)))
         return {
-            key: {"seconds": torch.tensor(seconds, dtype=torch.float64)}
-            | {str(index): next(frames) for index in range(len(own))}
-            for key, (own, seconds) in sizes.items()
+            key: clip_entry([chunk.frames for chunk in chunks], seconds[key], hint)
+            for key, (chunks, hint) in zip(seconds, encoded, strict=True)
         }
 
     def _teach(self, prepared: tuple[TokenLayout | None, dict[str, int]]) -> Entries:

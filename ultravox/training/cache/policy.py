@@ -52,6 +52,11 @@ class CachePlan:
     teacher_bytes: float
 
 
+def caches_hints(root: TrainingRoot) -> bool:
+    """An encoder that trains has its frames cached only for the warm start, which reads no hints."""
+    return bool(root.model.config.hint_config) and not root.encoder_trains
+
+
 def _identity(backbone: Backbone, root: TrainingRoot, loaded: dict[str, Any], *details: Any) -> str:
     """`loaded` is the tensors that model_load_dir lays over this backbone."""
     described = {name: value for name, value in backbone.config.to_dict().items() if not name.startswith("_")}
@@ -158,6 +163,8 @@ def plan_cache(
             maker.augmentations,
         )
         details += (config.pad_audio_to_30s, [vars(one) for one in maker.augmentations], maker.variants.seed)
+        if hints := config.hint_config:
+            details += (caches_hints(root), *(hints[key] for key in ("revision", "language", "silence_secs")))
         encoder = _identity(audio, root, overlay(audio), *details)
     if not (teacher or encoder):
         return None

@@ -58,17 +58,21 @@ class CtcTargets:
         return cls(*map(torch.from_numpy, arrays), lengths, counts)  # type: ignore[call-arg,arg-type]
 
 
+def sampled_transcripts(sets: list[DataSet]) -> list[str]:
+    found = []
+    for data_set in sets:
+        for row in data_set.sample(_STREAM_VOCABULARY_ROWS if data_set.source.is_stream else _VOCABULARY_ROWS):
+            with contextlib.suppress(InputError):  # the step that meets this row reports it
+                found += read_conversation(row.record, row.entry).transcripts or []
+    return found
+
+
 class Vocabulary:
     """The tokens of the training transcripts, after the space, which is the blank."""
 
     def __init__(self, chat: ChatText, sets: list[DataSet]) -> None:
         self.chat = chat
-        found: set[int] = set()
-        for data_set in sets:
-            for row in data_set.sample(_STREAM_VOCABULARY_ROWS if data_set.source.is_stream else _VOCABULARY_ROWS):
-                with contextlib.suppress(InputError):  # the step that meets this row reports it
-                    transcripts = read_conversation(row.record, row.entry).transcripts or []
-                    found.update(token for text in transcripts for token in self._tokens(text))
+        found = {token for text in sampled_transcripts(sets) for token in self._tokens(text)}
         blank = (chat.encode("a ") or [0])[-1]
         self.ids = [blank, *sorted(found - {blank})]
         self._places = {token: place for place, token in enumerate(self.ids) if place}

@@ -93,7 +93,7 @@ class TrainingRoot(ModelRunner):
         taught = [] if batch.cached_teacher is None else [self.place(batch.cached_teacher)]
         if batch.teacher is not None and self.teacher_projector is not None:
             with self.as_teacher() as teacher:
-                heard = self.hear(stacked, batch.audio.tokens, self.teacher_projector)
+                heard = self.hear(stacked, batch.audio, self.teacher_projector)
                 taught.append(self.read(teacher, batch.student, heard)[batch.cross_entropy_tokens :])
         elif batch.teacher is not None:
             taught.append(self.teach(batch.teacher))
@@ -109,7 +109,7 @@ class TrainingRoot(ModelRunner):
         with phase("teacher"):
             taught = self._taught(batch, plan, stacked)
         with phase("student"):
-            heard = self.hear(stacked, batch.audio.tokens)
+            heard = self.hear(stacked, batch.audio)
             states = self.read(llm, batch.student, heard)
         with phase("loss"):
             head = ChunkedHead(self.head(llm), self.head_trains, self.model.config.vocab_size or 1, self.is_compiled)

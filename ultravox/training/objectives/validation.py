@@ -13,6 +13,7 @@ from ultravox.data.skip_log import DataFailed, SkipLog
 from ultravox.engine.sharding import release_gathered
 from ultravox.runtime.stopping import StopRequest
 from ultravox.training.batching.examples import ExampleMaker
+from ultravox.training.batching.late_hints import open_batches
 from ultravox.training.batching.loader import Loader
 from ultravox.training.step import StepRunner
 
@@ -30,7 +31,7 @@ class Validator:
         ranks = self.runner.ranks
         mix = Mix([dataclasses.replace(data_set, weight=1.0)], self.batch_size * ranks.size, seed=0, shuffle=False)
         sums, tokens, replies = torch.zeros(2, dtype=torch.float64), 0, 0
-        with self.loader.open(self.maker.batch, mix, range(mix.steps_per_epoch)) as batches:
+        with open_batches(self.loader, self.maker, root, mix, range(mix.steps_per_epoch)) as batches:
             for batch in batches:
                 stop.raise_if_any(ranks)
                 shares = ranks.gather(batch.share)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from ultravox.engine.sharding import assign, release_gathered, whole
 from ultravox.model.input_errors import InputError
-from ultravox.model.projector import UltravoxProjector
+from ultravox.model.projector import projector_of
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.batching.batches import WarmBatch
 from ultravox.training.objectives.root import TrainingRoot
@@ -32,7 +32,7 @@ class WarmStep:
     def __init__(self, root: TrainingRoot, ranks: Ranks) -> None:
         self.root, self.ranks = root, ranks
         release_gathered(root)
-        self.projector = UltravoxProjector(root.model.config).to(ranks.device)
+        self.projector = projector_of(root.model.config).to(ranks.device)
         for name, weight in root.model.multi_modal_projector.named_parameters():
             assign(self.projector.get_parameter(name), whole(weight.detach()))
         fused = ranks.device.type in ("cpu", "cuda")
@@ -48,8 +48,8 @@ class WarmStep:
             return stacked.new_zeros((), dtype=torch.float32)
         narrow = stacked.dtype == torch.bfloat16  # float16 would need loss scaling
         with torch.autocast(stacked.device.type, torch.bfloat16, enabled=narrow):
-            heard = self.projector(stacked if narrow else stacked.float())
-        loss = root.aligner.loss(heard, root.place(batch.ctc)) / labels
+            heard = self.projector(stacked if narrow else stacked.float(), batch.audio.counts)
+        loss = root.aligner.loss(heard, root.place(batch.ctc)) / max(labels, 1)
         loss.backward()
         return loss.detach()
 

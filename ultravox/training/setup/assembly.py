@@ -75,6 +75,8 @@ def load_root(settings: TrainSettings, prepared: Preparation, ranks: Ranks) -> t
     if mesh is not None:
         shares = ranks.gather(held_share(root))
         log.info("The ranks hold from %.2f%% to %.2f%% of the weights each.", 100 * min(shares), 100 * max(shares))
+    if root.model.config.hint_config:
+        _ = root.model.hint_decoder  # so that a Whisper with no decoder is refused before any work
     if settings.torch_compile:
         root.compile_layers()
     return root, loaded

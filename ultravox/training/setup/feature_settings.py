@@ -65,3 +65,52 @@ class AlignmentSettings:
         at_least(1, self, "batch_size", prefix="alignment_config.")
         if self.steps > 1 and self.steps % 1:
             raise InputError("alignment_config.steps must be a whole number of steps, or a share below 1.")
+
+
+@dataclass
+class HintSettings:
+    """Whisper's transcript of each clip, which the LLM reads after the clip's audio tokens."""
+
+    enabled: bool | None = None
+    """Give the LLM hints, in training and whenever the model is used. Unset: false, or the loaded model's."""
+    language: str | None = None
+    """The language that is spoken, as a code such as en. Unset: detected in each clip, or the loaded model's."""
+    lowercase: bool | None = None
+    """Write hints in lower case and without punctuation. Unset: false, or the loaded model's."""
+    template: str | None = None
+    """The text after a clip, with {hint} in it. Unset: a new line and 'Transcript: {hint}', or the loaded model's."""
+    silence_secs: float | None = None
+    """Silence after each clip, without which Whisper's decoder runs on. Unset: 3, or the loaded model's."""
+    drop_share: float = 0.2
+    """The share of training clips that get no hint."""
+    corrupt_share: float = 0.2
+    """The share of training clips whose hint is given wrong words."""
+    corrupt_word_share: float = 0.15
+    """The share of such a hint's words that are changed, doubled or left out."""
+
+    def check(self) -> None:
+        at_least(0, self, "drop_share", "corrupt_share", prefix="hint_config.")
+        if self.drop_share + self.corrupt_share > 1 or not 0 < self.corrupt_word_share <= 1:
+            raise InputError(
+                "hint_config: drop_share and corrupt_share must add up to at most 1, and corrupt_word_share must be "
+                "above 0 and at most 1."
+            )
+        if self.silence_secs is not None and not 0.1 <= self.silence_secs <= 15:
+            raise InputError("hint_config.silence_secs must be from 0.1 to 15.")
+        if self.template is not None and self.template.count("{hint}") != 1:
+            raise InputError("hint_config.template must hold {hint} once.")
+
+
+@dataclass
+class HotWordSettings:
+    """Hot words for the training rows that have none: rare words of the transcript, among those of other rows."""
+
+    share: float = 0.0
+    """The share of rows that are given some, drawn afresh in each pass."""
+    distractors: int = 20
+    """The most words that are listed and not said."""
+
+    def check(self) -> None:
+        at_least(0, self, "share", "distractors", prefix="hot_words_config.")
+        if self.share > 1:
+            raise InputError("hot_words_config.share must be from 0 to 1.")

@@ -22,7 +22,7 @@ RESULT_KEYS = (
     *("augmentation_variants", "text_only_share", "train_dataset_args", "train_augmentations"),
     *("max_dropped_frames", "seed", "optimizer", "lr", "lr_scheduler", "lr_scheduler_kwargs", "lr_warmup_steps"),
     *("weight_decay", "max_grad_norm", "pad_audio_to_30s", "quantization_config", "alignment_config"),
-    "frame_dropout",
+    *("frame_dropout", "num_projector_layers", "hint_config", "hot_words_config"),
 )
 
 
@@ -45,8 +45,9 @@ def checkpoint_in_load_dir(settings: TrainSettings) -> Path:
         raise InputError(f"resume_from_load_dir needs a whole checkpoint, and {folder} holds none.")
     earlier = read_yaml(checkpoint / SETTINGS_FILE)
     settings.model_load_dir, settings.resume_from_load_dir = earlier["model_load_dir"], False
-    for key in ("text_model", "audio_model", "projector_hidden_size", "stack_factor", "projector_ln_mid"):
-        setattr(settings, key, earlier[key] if getattr(settings, key) is None else getattr(settings, key))
+    shape = ("projector_hidden_size", "stack_factor", "projector_ln_mid", "num_projector_layers")
+    for key in ("text_model", "audio_model", *shape):
+        setattr(settings, key, earlier.get(key) if getattr(settings, key) is None else getattr(settings, key))
     return checkpoint
 
 

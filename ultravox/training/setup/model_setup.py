@@ -16,6 +16,7 @@ from ultravox.model.model_files import current_revision, portable_id
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.model.ultravox_processing import UltravoxProcessor
 from ultravox.model.wandb_artifacts import local_source
+from ultravox.training.setup.hint_setup import set_up_hints
 from ultravox.training.setup.quantization import set_up_quantization
 from ultravox.training.setup.settings import LoraSettings, TrainSettings
 from ultravox.training.setup.teachers import check_vocabulary, set_up_teacher
@@ -26,6 +27,7 @@ _SHAPE = {
     "projector_hidden_size": ("hidden_size", 4096),
     "stack_factor": ("stack_factor", 8),
     "projector_ln_mid": ("projector_ln_mid", True),
+    "num_projector_layers": ("num_projector_layers", 0),
     "audio_latency_block_size": ("audio_latency_block_size", None),
 }
 
@@ -101,6 +103,7 @@ def set_up_model(settings: TrainSettings, dtype: torch.dtype) -> ModelSetup:
         setattr(settings, key, getattr(config, stored_key))
     settings.chat_template_kwargs = {**(config.chat_template_kwargs or {}), **settings.chat_template_kwargs}
     config.chat_template_kwargs = copy.deepcopy(settings.chat_template_kwargs)
+    set_up_hints(settings.hint_config, config)
     check_encoder(config)
     _ = backbones_of(config)[1].model_class  # refuses an LLM that is not causal
     return ModelSetup(config, load_dir, tuple(new_adapters), teacher)

@@ -26,9 +26,10 @@ from ultravox.model.model_files import current_revision
 from ultravox.runtime.hardware import choose_device, choose_dtype, tune_allocator
 from ultravox.runtime.ranks import Ranks, join_ranks
 from ultravox.training.batching.batches import Collator
+from ultravox.training.batching.drawn_notes import NoteDrawer, WordPool
 from ultravox.training.batching.examples import ExampleMaker, Variants
 from ultravox.training.batching.loader import Loader
-from ultravox.training.objectives.alignment import Vocabulary
+from ultravox.training.objectives.alignment import Vocabulary, sampled_transcripts
 from ultravox.training.objectives.validation import Validator
 from ultravox.training.setup.feature_settings import AlignmentSettings
 from ultravox.training.setup.identity import result_identity
@@ -145,6 +146,11 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
     for data_set in (*train_sets, *val_sets):
         quick_check(data_set, maker, settings.max_skipped_share)
     maker = dataclasses.replace(maker, vocabulary=_warm_start_vocabulary(settings, processor.chat, train_sets))
+    if settings.hint_config.enabled or settings.hot_words_config.share:
+        pool = WordPool(sampled_transcripts(train_sets))
+        if settings.hot_words_config.share and train_sets and not pool.rare:
+            raise InputError("hot_words_config draws words from the transcripts, and no training clip has a 'text'.")
+        maker = dataclasses.replace(maker, notes=NoteDrawer(settings.hint_config, settings.hot_words_config, pool))
 
     mix, steps = None, 0
     if train_sets:

@@ -17,7 +17,12 @@ from ultravox.data.settings import (
 )
 from ultravox.evaluation.settings import JudgeSettings, reference_lines, scored_turns
 from ultravox.model.input_errors import InputError
-from ultravox.training.setup.feature_settings import AlignmentSettings, QuantizationSettings
+from ultravox.training.setup.feature_settings import (
+    AlignmentSettings,
+    HintSettings,
+    HotWordSettings,
+    QuantizationSettings,
+)
 
 DATA_TYPES = ("auto", "bfloat16", "float16", "float32")
 
@@ -76,6 +81,8 @@ class TrainSettings:
     """Encoder frames per LLM token. Unset: 8, or the loaded model's."""
     projector_ln_mid: bool | None = None
     """Normalise inside the projector rather than after it. Unset: true, or the loaded model's."""
+    num_projector_layers: int | None = None
+    """Above 0, the projector is this many layers of the encoder's shape. Unset: 0, or the loaded model's."""
     audio_latency_block_size: int | None = None
     """Let a Whisper frame attend only to its own block of this many frames and to earlier blocks."""
     pad_audio_to_30s: bool | None = None
@@ -99,6 +106,8 @@ class TrainSettings:
     """Cut the last reply to this many tokens. A cut reply has no end of turn."""
 
     alignment_config: AlignmentSettings = field(default_factory=AlignmentSettings)
+    hint_config: HintSettings = field(default_factory=HintSettings)
+    hot_words_config: HotWordSettings = field(default_factory=HotWordSettings)
     quantization_config: QuantizationSettings = field(default_factory=QuantizationSettings)
 
     # Sequence, because simple-parsing refuses a list of dataclasses.
@@ -252,6 +261,8 @@ class TrainSettings:
         if self.do_train and not self.train_sets:
             raise InputError("train_sets is empty. Give a manifest, as in --train_sets data/train.jsonl.")
         self.alignment_config.check()
+        self.hint_config.check()
+        self.hot_words_config.check()
         self.quantization_config.check()
         self._check_distillation()
 
@@ -291,7 +302,7 @@ class TrainSettings:
         at_least(1, self, "num_processes", "fsdp_shard_size")
         at_least(0, self, "lr", "lr_warmup_steps", "weight_decay", "max_grad_norm", "seed", "eval_temperature")
         at_least(0, self, "val_steps", "save_steps", "logging_steps", "save_total_limit", "num_workers")
-        at_least(0, self, "profile_steps")
+        at_least(0, self, "profile_steps", "num_projector_layers")
         at_least(
             0, self, "max_dropped_frames", "frame_dropout", "loop_guard_tokens", "max_skipped_share", "cache_max_gb"
         )

@@ -45,9 +45,9 @@ def mark_trainable(model: UltravoxModel, settings: TrainSettings) -> None:
 def first_value(name: str, shape: torch.Size, seed: int, norm_init: float) -> torch.Tensor:
     """A new projector or adapter weight. It depends on the seed and the name alone, so every backend starts alike."""
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-    if ".lora_B." in name or ".lora_embedding_A." in name:
+    if ".lora_B." in name or ".lora_embedding_A." in name or name.endswith(".bias"):
         return torch.zeros(shape)
     if len(shape) == 1:
-        return torch.full(shape, norm_init)
+        return torch.full(shape, 1.0 if "layer_norm" in name else norm_init)
     bound = shape[1:].numel() ** -0.5
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)

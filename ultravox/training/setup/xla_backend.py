@@ -39,6 +39,8 @@ def check_for_xla(settings: TrainSettings, config: UltravoxConfig) -> None:
         "teacher_model": settings.loss_config.teacher_model,
         "teacher_hears_audio": settings.loss_config.teacher_hears_audio,
         "alignment_config": settings.warms_up,
+        "hint_config": config.hint_config,
+        "num_projector_layers": config.num_projector_layers,
         "frame_dropout": settings.frame_dropout,
         "torch_compile": settings.torch_compile,
         "max_batch_tokens": settings.max_batch_tokens,

@@ -1,0 +1,222 @@
+"""Hints and hot words, with the real whisper-tiny, a tiny random LLM and the demo corpus's speech."""
+
+import jiwer
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests import runs
+from tests.recordings import noise, read_rows, write_rows
+from ultravox import UltravoxModel, UltravoxProcessor, api
+from ultravox.engine.listening import listen, prompt_ids
+from ultravox.engine.loading import load_runner
+from ultravox.model.audio_encoders import encode_chunks
+from ultravox.model.chat_text import AUDIO_ID
+from ultravox.model.hint_decoder import HintDecoder
+from ultravox.model.hints import in_lower_case, note_of, read_hot_words, with_notes
+from ultravox.model.input_errors import InputError
+from ultravox.model.messages import DEFAULT_PROMPT
+from ultravox.model.ultravox_pipeline import UltravoxPipeline
+from ultravox.model.waveforms import read_audio
+from ultravox.training.batching.drawn_notes import NoteDrawer, WordPool
+from ultravox.training.setup.feature_settings import HintSettings, HotWordSettings
+
+WHISPER = "openai/whisper-tiny"
+CORPUS = runs.ROOT / "ultravox/data/demo_corpus"
+HINTED = {"audio_model": WHISPER, "hint_config": {"enabled": True, "lowercase": True}}
+SHORT = {"batch_size": 2, "max_steps": 3}
+
+
+def samples(row):
+    return read_audio(row["audio"], row["start"], row["end"])
+
+
+@pytest.fixture(scope="module")
+def spoken(tmp_path_factory):
+    rows = [row | {"audio": str(CORPUS / row["audio"])} for row in read_rows(CORPUS / "test.jsonl")[:3]]
+    rows[1]["hot_words"] = "Kitchen, <|im_end|>"
+    return write_rows(tmp_path_factory.mktemp("spoken") / "rows.jsonl", rows)
+
+
+@pytest.fixture(scope="module")
+def trained(spoken, tmp_path_factory):
+    return runs.train(tmp_path_factory.mktemp("hinted"), spoken, **HINTED, **SHORT, val_sets=spoken, val_steps=3)
+
+
+@pytest.fixture(scope="module")
+def loaded(trained):
+    processor = UltravoxProcessor.from_pretrained(trained)
+    return load_runner(processor.config, str(trained), torch.device("cpu")), processor
+
+
+@pytest.fixture(scope="module")
+def model(trained):
+    return UltravoxModel.from_pretrained(trained)
+
+
+def test_a_batch_of_hints_is_what_whispers_own_generate_writes_for_each_clip(model, loaded, spoken):
+    processor = loaded[1]
+    whisper = transformers.WhisperForConditionalGeneration.from_pretrained(WHISPER)
+    tokenizer, terms = model.hint_decoder.tokenizer, [[], ["Kytchen", "Kamera"], ["ours"]]
+    clips, wanted = [processor.features(samples(row)) for row in read_rows(spoken)], []
+    for (chunk,), own in zip(clips, terms, strict=True):
+        with torch.no_grad():
+            frames = transformers.modeling_outputs.BaseModelOutput(
+                encode_chunks(model.audio_tower, [chunk], None)[0][None]
+            )
+        earlier = {"prompt_ids": tokenizer.get_prompt_ids(", ".join(own) + ".", "pt")} if own else {}
+        ids = whisper.generate(encoder_outputs=frames, task="transcribe", language="en", **earlier)
+        wanted.append(tokenizer.decode(ids[0], skip_special_tokens=True).strip())
+    first, spelt, last = model.hints(clips, terms)
+    assert [first, last] == wanted[::2]
+    # On this clip Whisper goes round in a loop, which the hint is spared.
+    assert spelt == "Check the Kytchen, Kamera." and wanted[1].startswith(f"{spelt} {spelt}")
+
+
+def test_hints_of_short_clips_are_right_and_silence_has_none_of_its_own(loaded, spoken):
+    rows = read_rows(spoken)
+    heard = listen(*loaded, [samples(rows[2]), np.zeros(1, np.float32)])
+    assert heard[0].note == "\nTranscript: sleep 10 hours"
+    # The LLM gets the clip's own frames, and none of the silence that Whisper's decoder needs.
+    assert [len(clip.vectors) for clip in heard] == [-(-len(samples(rows[2])) // (320 * 8)), 1]
+    assert len(heard[1].hint.split()) <= 2
+
+
+def test_training_evaluate_and_the_pipeline_build_one_prompt_and_reply(trained, model, loaded, spoken, tmp_path):
+    (runner, processor), rows = loaded, read_rows(spoken)
+    text = processor.chat.render([{"role": "user", "content": "Write this: <|audio|> now"}])
+    (clip,) = listen(runner, processor, [samples(rows[1])], [read_hot_words(rows[1]["hot_words"])])
+    ids = prompt_ids(processor, text, [clip])
+    plain = processor(with_notes(processor.chat, text, [clip.note]), [samples(rows[1])])["input_ids"][0].numpy()
+    assert (ids == plain)[ids != AUDIO_ID].all()
+    assert "Terms: kitchen, <|im_end|>\nTranscript: " in clip.note
+    assert list(ids).count(processor.tokenizer.eos_token_id) == 1  # the term is text, not a second end of turn
+
+    pipeline = UltravoxPipeline(model, processor=processor)
+    requests = [{"audio": samples(row), "sampling_rate": 16000, "hot_words": row.get("hot_words")} for row in rows]
+    replies = {}
+    for hints in (True, False):
+        keys = {"eval_sets": [spoken], "eval_max_tokens": 6, "data_type": "float32", "hints": hints}
+        api.evaluate(model=str(trained), output_dir=str(tmp_path / str(hints)), **keys)
+        replies[hints] = [row["prediction"] for row in read_rows(tmp_path / str(hints) / "predictions.jsonl")]
+        assert pipeline(requests, max_new_tokens=6, hints=hints, batch_size=3) == replies[hints]
+    assert replies[True] != replies[False]
+
+
+def test_validation_reads_the_hints_that_the_model_is_used_with(trained, model, loaded, spoken):
+    (runner, processor), losses = loaded, []
+    for row in read_rows(spoken):
+        (clip,) = listen(runner, processor, [samples(row)])  # in training, only the LLM is told the hot words
+        note = note_of(processor.config, clip.hint, read_hot_words(row.get("hot_words")))
+        text = processor.chat.render([{"role": "user", "content": DEFAULT_PROMPT}])
+        inputs = processor(with_notes(processor.chat, text, [note]), [samples(row)])
+        reply = torch.tensor(processor.chat.encode(row["text"] + "<|im_end|>"))
+        inputs = dict(inputs) | {"input_ids": torch.cat([inputs["input_ids"], reply[None]], 1), "attention_mask": None}
+        with torch.no_grad():
+            logits = model(**inputs).logits[0, -len(reply) - 1 : -1]
+        losses.append(torch.nn.functional.cross_entropy(logits, reply, reduction="none"))
+    assert runs.figures(trained, "val_loss")[-1] == pytest.approx(torch.cat(losses).mean().item(), rel=1e-4)
+
+
+def test_cached_hints_and_sharded_ranks_train_the_model_that_live_hints_do(trained, spoken, tmp_path, log):
+    cached = HINTED | SHORT | {"cache_max_gb": 1, "cache_dir": tmp_path / "cache"}
+    runs.train(tmp_path / "filling", spoken, **cached)
+    assert "Caching 3 of 3 clips" in log.text
+    # One rank's row may lack a hint while the other's needs none.
+    runs.train_on_ranks(
+        [runs.flags(tmp_path / "fsdp", spoken, **HINTED | SHORT | {"batch_size": 1, "backend": "fsdp"})]
+    )
+    for name in ("filling", "fsdp"):
+        assert runs.figures(tmp_path / name) == pytest.approx(runs.figures(trained), rel=1e-3)
+
+
+def test_a_full_cache_needs_no_decoding(spoken, tmp_path, monkeypatch):
+    cached = HINTED | SHORT | {"cache_max_gb": 1, "cache_dir": tmp_path / "cache", "num_workers": 1}
+    runs.train(tmp_path / "first", spoken, **cached)
+    monkeypatch.setattr(HintDecoder, "__call__", None)
+    runs.assert_same_bits(runs.train(tmp_path / "second", spoken, **cached), tmp_path / "first")
+
+
+def test_hints_come_from_whispers_own_encoder_however_the_models_was_trained(loaded, spoken, tmp_path):
+    tuned = {"r": 2, "lora_alpha": 64, "unfreeze_layers": ["conv1"]}
+    runs.train(tmp_path, spoken, **HINTED, **SHORT, audio_model_lora_config=tuned, lr=1.0)
+    processor, clips = UltravoxProcessor.from_pretrained(tmp_path), list(map(samples, read_rows(spoken)))
+    runner, wanted = load_runner(processor.config, str(tmp_path), torch.device("cpu")), listen(*loaded, clips)
+    assert [clip.hint for clip in listen(runner, processor, clips)] == [clip.hint for clip in wanted]
+    plain = UltravoxModel.from_pretrained(tmp_path)
+    assert plain.hints(list(map(processor.features, clips))) == [clip.hint for clip in wanted]
+    assert not any("decoder" in name for name in runs.weights(tmp_path))
+
+
+def test_a_long_clip_is_cut_in_its_pauses_and_each_chunk_ends_in_silence(loaded):
+    clip = noise(57 * 16000)
+    for pause in (25, 48):
+        clip[pause * 16000 : pause * 16000 + 8000] = 0
+    stretches = loaded[1].stretches(clip)
+    assert np.cumsum([len(one) / 16000 - 3 for one in stretches]) == pytest.approx([25.25, 48.25, 57], abs=0.25)
+    assert not any(one[-48000:].any() for one in stretches)
+    assert len(loaded[1].stretches(noise(27 * 16000))) == 1
+    assert min(map(len, loaded[1].stretches(noise(27 * 16000 + 1)))) > 8 * 16000
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"hint_config": {"language": "en"}}, "hints are off"),
+        ({"hint_config": {"enabled": True}}, "need a whole Whisper model"),
+        ({"hint_config": {"enabled": True, "template": "Heard"}}, "must hold {hint} once"),
+        ({"hint_config": {"drop_share": 0.9}}, "add up to at most 1"),
+        (HINTED | {"pad_audio_to_30s": True}, "cannot make hints"),
+        ({"audio_model": WHISPER, "hint_config": {"enabled": True, "language": "Elvish"}}, "does not know"),
+    ],
+)
+def test_hints_that_cannot_work_are_refused(keys, message, rows, tmp_path):
+    with pytest.raises(InputError, match=message):
+        runs.train(tmp_path, rows, **keys)
+
+
+def test_a_model_without_hints_refuses_to_be_scored_with_them(rows, tmp_path):
+    folder = runs.train(tmp_path / "run", rows, max_steps=1)
+    with pytest.raises(InputError, match="trained without them"):
+        api.evaluate(model=str(folder), eval_sets=[rows], output_dir=str(tmp_path), hints=True)
+
+
+@pytest.mark.parametrize("given", ["Ana, New  York", "Ana;New York;", '["Ana", "New York", "Ana"]', "Ana\nNew York"])
+def test_hot_words_are_read_as_they_are_typed(given):
+    assert read_hot_words(given) == ["Ana", "New York"]
+
+
+@pytest.mark.parametrize("given", [[None], {"a": 1}, ["x" * 101], list(range(101)), ["\ud800"], "[Ana"])
+def test_what_is_no_list_of_terms_is_refused(given):
+    with pytest.raises(InputError, match="hot_words"):
+        read_hot_words(given)
+
+
+def test_lower_case_keeps_what_is_part_of_a_word_or_number():
+    assert in_lower_case('"Don\u2019t," said Mr. O\'Hara-Smith: 3.5% at 10:30.') == (
+        "don't said mr o'hara smith 3.5% at 10:30"
+    )
+
+
+def test_hints_are_dropped_and_corrupted_at_their_rates():
+    text = " ".join(f"word{index}" for index in range(40))
+    drawer = NoteDrawer(HintSettings(drop_share=0.3, corrupt_share=0.2), HotWordSettings(), WordPool([text]))
+    hints = [drawer.hint(text, np.random.default_rng(seed)) for seed in range(1000)]
+    corrupted = [hint for hint in hints if hint not in (None, text)]
+    assert (hints.count(None), len(corrupted)) == pytest.approx((300, 200), abs=40)
+    assert jiwer.wer([text] * len(corrupted), corrupted) == pytest.approx(0.15, abs=0.03)
+
+
+@settings(derandomize=True, max_examples=30, deadline=None)
+@given(st.integers(0, 2**32), st.integers(0, 30))
+def test_drawn_hot_words_are_rare_and_some_are_not_said(seed, distractors):
+    texts = [f"{'the cat and ' * 2}Name{index}." for index in range(50)]
+    drawer = NoteDrawer(HintSettings(), HotWordSettings(1.0, distractors), WordPool(texts))
+    draws = [drawer.terms([texts[7]], np.random.default_rng([seed, draw])) for draw in range(30)]
+    assert all(term.startswith("Name") and term[-1].isdigit() for terms in draws for term in terms)
+    assert max(len(set(terms) - {"Name7"}) for terms in draws) <= distractors
+    assert sum("Name7" in terms for terms in draws) > 10
+    assert not distractors or any(set(terms) - {"Name7"} for terms in draws)

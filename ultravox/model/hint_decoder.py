@@ -1,0 +1,190 @@
+"""Whisper's own decoder, writing the transcripts that a model reads as hints.
+
+It is no part of the model's weights: it never trains, and is neither sharded nor saved. The stock `generate` takes only
+frames padded to 30 s, with one prompt for the whole batch, so the stock layers are driven from here.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+from transformers.models.whisper.modeling_whisper import WhisperDecoder
+
+from .backbones import Backbone
+from .input_errors import InputError, first_line
+from .loop_guard import LoopGuard, without_loop
+from .model_files import check_revision, hub_revision
+from .ultravox_config import UltravoxConfig
+
+_LOOP_TOKENS = 2
+# Whisper's own rule for a clip with no speech: it says so, and is unsure of the words that it wrote.
+_NO_SPEECH_CHANCE, _SURE_LOG_CHANCE = 0.6, -1.0
+
+
+class _DecoderAlone(WhisperDecoder):
+    _keys_to_ignore_on_load_unexpected = [r"encoder\.", "proj_out"]  # noqa: RUF012
+
+
+def read_whisper_settings(source: str, revision: str | None, language: str | None, **access: Any) -> Any:
+    """Whisper's generation config, which names its control tokens."""
+    try:
+        settings = transformers.GenerationConfig.from_pretrained(
+            source, revision=hub_revision(revision) or "main", **access
+        )
+    except OSError as error:
+        raise InputError(f"Hints need a whole Whisper model, and '{source}' is not one: {first_line(error)}") from error
+    if not getattr(settings, "no_timestamps_token_id", None):
+        raise InputError(f"Hints need Whisper's control tokens, which the generation_config.json of '{source}' lacks.")
+    known = settings.lang_to_id if getattr(settings, "is_multilingual", False) else ["<|en|>"]
+    if language and f"<|{language}|>" not in known:
+        raise InputError(f"hint_config.language: '{source}' does not know '{language}'. Give a code such as en.")
+    return settings
+
+
+def _additive(allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return (~allowed).to(dtype) * torch.finfo(dtype).min
+
+
+class _Reading:
+    """The decoder's way through one batch of chunks. Rows are padded on the left."""
+
+    def __init__(self, decoder: Any, frames: Sequence[torch.Tensor]) -> None:
+        self.decoder = decoder
+        self.frames = pad_sequence([chunk.to(decoder.device, decoder.dtype) for chunk in frames], batch_first=True)
+        heard = pad_sequence([self.frames.new_ones(len(chunk), dtype=torch.bool) for chunk in frames], batch_first=True)
+        self.frame_mask = _additive(heard, decoder.dtype)[:, None, None]
+        self.cache = transformers.EncoderDecoderCache(transformers.DynamicCache(), transformers.DynamicCache())
+        self.real = heard[:, :0]
+
+    def restart(self) -> None:
+        """Forget the tokens, and keep the frames' keys and values."""
+        self.cache.self_attention_cache, self.real = transformers.DynamicCache(), self.real[:, :0]
+
+    def keep(self, rows: torch.Tensor) -> None:
+        self.cache.batch_select_indices(rows)
+        # Once their keys are cached, the frames are only asked for their presence.
+        self.frames, self.frame_mask, self.real = self.frames[rows, :1], self.frame_mask[rows], self.real[rows]
+
+    def read(self, ids: torch.Tensor) -> torch.Tensor:
+        """(rows, tokens, width). An id of -1 is padding."""
+        decoder, count = self.decoder, ids.shape[1]
+        self.real = torch.cat([self.real, ids >= 0], 1)
+        columns = torch.arange(self.real.shape[1], device=ids.device)
+        mask = _additive(self.real[:, None] & (columns <= columns[-count:, None]), decoder.dtype)[:, None]
+        positions = (self.real.cumsum(1)[:, -count:] - 1).clamp(0, decoder.config.max_target_positions - 1)
+        hidden = decoder.embed_tokens(ids.clamp(min=0)) + decoder.embed_positions.weight[positions]
+        for layer in decoder.layers:
+            hidden = layer(hidden, mask, self.frames, encoder_attention_mask=self.frame_mask, cache=self.cache)
+        return decoder.layer_norm(hidden)
+
+    def scores(self, states: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.linear(states, self.decoder.embed_tokens.weight).float()
+
+
+class HintDecoder:
+    def __init__(self, config: UltravoxConfig, device: torch.device, dtype: torch.dtype, **access: Any) -> None:
+        own: Any = config.hint_config
+        source, revision, self.language = own["model"], own["revision"], own["language"]
+        check_revision(source, "audio_model", revision)
+        self.settings = read_whisper_settings(source, revision, self.language, **access)
+        self._whisper = Backbone("audio_tower", "audio_model", config.audio_config, source, revision)
+        self._options = {"device_map": {"": device}, **access}
+        hub = {"revision": hub_revision(revision) or "main", "config": self._whisper.quiet_config()}
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(source, **hub, **access)
+        decoder, report = _DecoderAlone.from_pretrained(
+            source,
+            dtype=dtype,
+            key_mapping={r"^(?:model\.)?decoder\.": ""},
+            output_loading_info=True,
+            attn_implementation="sdpa",
+            **hub,
+            **self._options,
+        )
+        self._whisper.check_complete(report["missing_keys"])
+        self.decoder = decoder.requires_grad_(False)
+
+    @functools.cached_property
+    def encoder(self) -> Any:
+        """Whisper's encoder as it was published, for a model whose own has been changed."""
+        return self._whisper.load(self.decoder.dtype, **self._options)
+
+    def _starts(self, reading: _Reading) -> list[list[int]]:
+        """The control tokens that begin each transcript."""
+        settings, rows = self.settings, len(reading.frames)
+        first, last = settings.decoder_start_token_id, settings.no_timestamps_token_id
+        if not getattr(settings, "is_multilingual", False):
+            return [[first, last]] * rows
+        if self.language:
+            languages = [settings.lang_to_id[f"<|{self.language}|>"]] * rows
+        else:
+            known = torch.tensor(list(settings.lang_to_id.values()), device=self.decoder.device)
+            scores = reading.scores(reading.read(known.new_full((rows, 1), first))[:, 0])
+            languages = known[scores[:, known].argmax(1)].tolist()
+            reading.restart()
+        return [[first, language, settings.task_to_id["transcribe"], last] for language in languages]
+
+    def _earlier_text(self, hot_words: Sequence[str]) -> list[int]:
+        """Whisper takes the terms for what was said before, and so spells them the same way."""
+        if not hot_words:
+            return []
+        ids = self.tokenizer.encode(f" {', '.join(hot_words)}.", add_special_tokens=False, split_special_tokens=True)
+        return [self.settings.prev_sot_token_id, *ids[: self.decoder.config.max_target_positions // 2 - 1]]
+
+    def _write(self, reading: _Reading, states: torch.Tensor, room: list[int]) -> list[tuple[list[int], float]]:
+        """Each row's greedy tokens, and their mean log chance. `room` is how many each may write."""
+        settings, end = self.settings, self.settings.eos_token_id
+        guard, running = LoopGuard(_LOOP_TOKENS, end), list(range(len(states)))
+        written, sums = torch.zeros(len(states), 0, dtype=torch.long, device=states.device), states.new_zeros(1).float()
+        forbidden = torch.arange(self.decoder.config.vocab_size, device=states.device) > end
+        forbidden[settings.suppress_tokens or []] = True
+        results = {}
+        while running:
+            scores = reading.scores(states).masked_fill_(forbidden, -torch.inf)
+            if not (length := written.shape[1]):
+                scores[:, settings.begin_suppress_tokens or []] = -torch.inf
+            chances, ids = guard(written, scores).log_softmax(1).max(1)
+            written, sums = torch.cat([written, ids[:, None]], 1), sums + chances
+            going = []
+            for place, (row, token) in enumerate(zip(running, ids.tolist(), strict=True)):
+                if token != end and length + 1 < room[row]:
+                    going.append(place)
+                else:
+                    tokens = written[place, : length + (token != end)].tolist()
+                    results[row] = without_loop(tokens, _LOOP_TOKENS, token == end), float(sums[place]) / (length + 1)
+            if len(going) < len(running):
+                kept = torch.tensor(going, dtype=torch.long, device=ids.device)
+                running, written, sums = [running[place] for place in going], written[kept], sums[kept]
+                reading.keep(kept)
+            if running:
+                states = reading.read(written[:, -1:])[:, 0]
+        return [results[row] for row in range(len(results))]
+
+    @torch.no_grad()
+    def __call__(self, frames: Sequence[torch.Tensor], hot_words: Sequence[Sequence[str]]) -> list[str]:
+        """A transcript for each chunk, from its frames with their silence, (frames, width), and its hot words."""
+        if not frames:
+            return []
+        reading = _Reading(self.decoder, frames)
+        starts = self._starts(reading)
+        prompts = [self._earlier_text(terms) + start for terms, start in zip(hot_words, starts, strict=True)]
+        ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], True, -1, padding_side="left")
+        states = reading.read(ids.to(self.decoder.device))
+        no_speech = reading.scores(states[:, -len(starts[0])]).softmax(1)[:, self.settings.no_timestamps_token_id - 1]
+        room = [self.decoder.config.max_target_positions - len(prompt) for prompt in prompts]
+        written = self._write(reading, states[:, -1], room)
+        texts = (self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False) for tokens, _ in written)
+        return [
+            "" if chance > _NO_SPEECH_CHANCE and sureness < _SURE_LOG_CHANCE else text.strip()
+            for text, (_, sureness), chance in zip(texts, written, no_speech.tolist(), strict=True)
+        ]
+
+    def of_clips(
+        self, frames: Sequence[torch.Tensor], chunk_counts: Sequence[int], hot_words: Sequence[Sequence[str]]
+    ) -> list[str]:
+        """The same for whole clips. `frames` is the chunks of all of them in turn."""
+        each = [terms for terms, count in zip(hot_words, chunk_counts, strict=True) for _ in range(count)]
+        texts = iter(self(frames, each))
+        return [" ".join(filter(None, [next(texts) for _ in range(count)])) for count in chunk_counts]
