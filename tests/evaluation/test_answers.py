@@ -1,11 +1,13 @@
 """answer_match, agreement and the scores of hot words."""
 
 import json
+import os
 
 import pytest
 
+from tests import runs
 from tests.evaluation.test_evaluate import predicted
-from tests.recordings import spoken_rows, write_rows
+from tests.recordings import read_rows, spoken_rows, write_rows
 from ultravox.data.settings import EvalConfig
 from ultravox.evaluation.estimates import Answer
 from ultravox.evaluation.metrics import measure
@@ -128,3 +130,36 @@ def test_hot_words_that_were_said_are_recalled_and_the_others_counted_as_invente
     assert (scores["hot_word_recall"], scores["hot_words_said"], scores["hot_words_invented"]) == (2 / 3, 3, 1)
     assert "hot_word_recall" not in scored("wer", answers[1:2])
     assert "hot_words_said" not in scored("wer", answers[3:])
+
+
+def test_a_rows_hot_words_reach_the_results(overfitted, tmp_path):
+    rows = [row | {"hot_words": [row["text"].split()[0], "Siobhan"]} for row in spoken_rows(tmp_path, 2)]
+    manifest = write_rows(tmp_path / "rows.jsonl", rows)
+    found = predicted(overfitted[0], manifest, tmp_path)
+    results = json.loads((tmp_path / "results.json").read_text())[manifest]
+    written = sum(row["reference"].split()[0] in row["prediction"].split() for row in found)
+    assert (results["hot_words_said"], results["hot_word_recall"]) == (2, written / 2)
+
+
+@pytest.mark.skipif(not os.environ.get("ULTRAVOX_TEST_LONG"), reason="runs a real Whisper")
+def test_whisper_is_scored_on_hot_words_and_the_cascade_on_agreement(shared, tmp_path):
+    row = read_rows(shared / "speech/librispeech-mini/validation.jsonl")[0]
+    row |= {"audio": str(shared / "speech/librispeech-mini" / row["audio"]), "hot_words": ["the", "Siobhan"]}
+    manifest = write_rows(tmp_path / "rows.jsonl", [row])
+    run = runs.train(tmp_path / "run", manifest, audio_model="openai/whisper-tiny", do_train=False)
+    entry = {"name": "asked", "path": manifest, "eval_config": {"metric": "agreement"}}
+    flags = [
+        "--eval_sets",
+        manifest,
+        "asked",
+        "--data_sets",
+        json.dumps(entry),
+        "--eval_references",
+        "whisper",
+        "cascade",
+    ]
+    _, found = predicted(run, manifest, tmp_path, *flags)
+    results = json.loads((tmp_path / "results.json").read_text())
+    whisper = results[manifest]["references"]["whisper"]
+    assert (whisper["hot_word_recall"], whisper["hot_words_said"], whisper["hot_words_invented"]) == (1, 1, 0)
+    assert results["asked"]["references"]["cascade"]["agreement"] == (found["cascade"] == found["llm"])

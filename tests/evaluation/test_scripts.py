@@ -124,6 +124,7 @@ def test_one_wrong_digit_is_one_error(digits, separator, data):
     [
         ("On May 15, 1990 he was 21.", "on may 5 1990 he was twenty one"),
         ("On May 15, 1990", "in May 1990"),
+        ("july twelfth nineteen sixty nine", "July 12, 1969."),
         ("They won 4-2 at 10:05.", "they won 42 at 10 5"),
         ("It cost $1,005.05, or 0.007%.", "it cost 1005 dollars or 7 percent"),
         ("No one saw one of the 2 men", "no 1 saw one of the two man"),

@@ -33,7 +33,7 @@ def _stretches(text: str) -> list[tuple[bool, list[str]]]:
 def _grouped_as(run: list[str], model: list[str]) -> list[str]:
     digits, ends = "".join(run), list(itertools.accumulate(map(len, model)))
     if len(model) == 1:
-        return [digits]
+        return run if model[0] in run else [digits]  # "12 1969" is not a faulty 1969
     if ends[-1] == len(model):
         return list(digits)
     return [digits[start:end] for start, end in itertools.pairwise([0, *ends])] if ends[-1] == len(digits) else run

@@ -21,7 +21,7 @@ class Answer:
     question: str = ""
     message: dict[str, Any] = field(default_factory=dict)
     is_about_calls: bool = False
-    hot_words: Sequence[str] = ()
+    hot_words: list[str] | None = None
     from_text: dict[str, Any] | None = None
 
 

@@ -11,7 +11,8 @@ from ultravox.evaluation.normalisers import as_answers, holds
 
 def _counts(answer: Answer, language: str | None) -> list[int]:
     """The hot words that were said and written, those that were said, and those that were only written."""
-    reference, prediction, *terms = as_answers([answer.reference, answer.prediction, *answer.hot_words], language)
+    texts = [answer.reference, answer.prediction, *(answer.hot_words or [])]
+    reference, prediction, *terms = as_answers(texts, language)
     distinct = [list(term) for term in set(map(tuple, terms)) if term]
     found = [(holds(reference, term), holds(prediction, term)) for term in distinct]
     return [found.count((True, True)), sum(said for said, _ in found), found.count((False, True))]
