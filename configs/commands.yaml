@@ -9,6 +9,10 @@ stack_factor: 5  # ten tokens a second; with fewer, quick speech loses its short
 chat_template_kwargs: {tool_listing: names}
 constrain: true
 
+# Whisper's transcript carries over to real voices and rooms, and says when nothing was said. The audio mends its slips.
+# Most clips end in silence of their own, so little is added.
+hint_config: {enabled: true, lowercase: true, silence_secs: 1.5, drop_share: 0.2, corrupt_share: 0.3}
+
 # Two clean voices must stand for every speaker, room and microphone.
 train_augmentations:
   - {name: pitch, semitones: [-4, 4], p: 0.85}
@@ -18,18 +22,18 @@ train_augmentations:
   - {name: reverb, p: 0.6}
   - {name: equalizer, p: 0.8}
   - {name: household_noise, snr_db: [2, 25], p: 0.7}
+  - {name: telephone_bandpass, p: 0.15}
   - {name: gain, gain_db: [-15, 3]}
-augmentation_variants: 3
+augmentation_variants: 2
 max_dropped_frames: 7
 frame_dropout: 0.2
 
 # The projector first learns the words, which is cheap, as the LLM does not run.
-alignment_config: {steps: 900, batch_size: 16, lr: 2e-3, frame_dropout: 0.2, weight: 0.3}
+alignment_config: {steps: 600, batch_size: 16, lr: 2e-3, frame_dropout: 0.2, weight: 0.3}
 text_model_lora_config: {r: 16, lora_alpha: 32, target_modules: [q_proj, k_proj, v_proj, o_proj, down_proj]}
-text_only_share: 0.25
 
 batch_size: 4
-max_steps: 600
+max_steps: 360
 lr: 1e-3
 lr_warmup_steps: 10
 lr_scheduler: cosine_with_min_lr

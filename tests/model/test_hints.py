@@ -68,12 +68,13 @@ def test_a_batch_of_hints_is_what_whispers_own_generate_writes_for_each_clip(mod
                 encode_chunks(model.audio_tower, [chunk], None)[0][None]
             )
         earlier = {"prompt_ids": tokenizer.get_prompt_ids(", ".join(own) + ".", "pt")} if own else {}
-        ids = whisper.generate(encoder_outputs=frames, task="transcribe", language="en", **earlier)
+        ids = whisper.generate(encoder_outputs=frames, task="transcribe", language="en", max_new_tokens=40, **earlier)
         wanted.append(tokenizer.decode(ids[0], skip_special_tokens=True).strip())
-    first, spelt, last = model.hints(clips, terms)
-    assert [first, last] == wanted[::2]
-    # On this clip Whisper goes round in a loop, which the hint is spared.
-    assert spelt == "Check the Kytchen, Kamera." and wanted[1].startswith(f"{spelt} {spelt}")
+    hints = model.hints(clips, terms)
+    assert hints[0] == wanted[0]
+    # On the other two whisper-tiny goes round in a loop, which the hints are spared.
+    assert hints[1:] == ["Check the Kytchen, Kamera.", "Sleep 10 hours."]
+    assert all(own.startswith(f"{hint} {hint}") for hint, own in zip(hints[1:], wanted[1:], strict=True))
 
 
 def test_hints_of_short_clips_are_right_and_silence_has_none_of_its_own(loaded, spoken):

@@ -67,7 +67,7 @@ def test_takes_keep_the_call_and_noise_gets_an_empty_reply(shared, tmp_path):
     )
     assert all(row["messages"] == [user("<|audio|>"), CALL] and row["tools"] == TOOLS for row in takes)
     assert noise["messages"] == [user("<|audio|>"), {"role": "assistant", "content": ""}]
-    assert noise["tools"] == TOOLS and "text" not in noise
+    assert noise["tools"] == TOOLS and noise["text"] == ""
     clips = {row["audio"]: row["duration"] for row in [*takes, noise]}
     assert len(clips) == 5 and all(soundfile.info(tmp_path / name).duration == clips[name] for name in clips)
 

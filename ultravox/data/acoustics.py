@@ -79,13 +79,31 @@ def _knocks(length: int, rng: np.random.Generator) -> np.ndarray:
     return result
 
 
+def _scrapes(length: int, rng: np.random.Generator) -> np.ndarray:
+    """Sounds that come and go as syllables do: rubbing, which is a band of noise, and squeaks, drips and beeps."""
+    result = np.zeros(length)
+    for _ in range(rng.poisson(rng.uniform(0.5, 5) * length / SAMPLE_RATE)):
+        start, size = rng.integers(length), round(rng.uniform(0.04, 0.7) * SAMPLE_RATE)
+        if rng.random() < 0.6:
+            flutter = 1 + rng.random() * np.sin(np.arange(size) * (2 * np.pi * rng.uniform(5, 90) / SAMPLE_RATE))
+            sound = coloured(rng.standard_normal(size), 20, rng) * flutter
+        else:
+            pitch = 2 ** rng.uniform(7.5, 11.3) * np.geomspace(1, 2 ** rng.normal(0, 0.4), size)
+            phases = np.outer(np.arange(1, rng.integers(2, 5)), np.cumsum(pitch) * (2 * np.pi / SAMPLE_RATE))
+            sound = rng.uniform(0.1, 1, len(phases)) @ np.sin(phases)
+        sound = _unit_power(sound) * np.hanning(size) * rng.lognormal(0, 0.8)
+        result[start : start + size] += sound[: length - start]
+    return result
+
+
 def household_noise(length: int, rng: np.random.Generator) -> np.ndarray:
-    """A rush that swells and fades, as of a fan, a tap or traffic; often with knocks, and at times with a hum."""
+    """A rush that swells and fades, as of a fan, a tap or traffic; often with knocks and scrapes, at times a hum."""
     turns = rng.normal(0, rng.uniform(0, 5), 2 + round(rng.uniform(0.3, 6) * length / SAMPLE_RATE))
     swell = 10 ** (np.interp(np.linspace(0, len(turns) - 1, length), np.arange(len(turns)), turns) / 20)
     noise = _unit_power(coloured(rng.standard_normal(length), 6, rng, rng.uniform(-6, 1)) * swell)
-    if rng.random() < 0.7:
-        noise += _unit_power(_knocks(length, rng)) * 10 ** (rng.uniform(-8, 12) / 20)
+    for events, chance in ((_knocks, 0.7), (_scrapes, 0.6)):
+        if rng.random() < chance:
+            noise += _unit_power(events(length, rng)) * 10 ** (rng.uniform(-8, 15) / 20)
     if rng.random() < 0.25:
         noise += _unit_power(_tones(length, rng.uniform(50, 400) * np.arange(1, 7), rng)) * rng.uniform(0.1, 1)
-    return _unit_power(noise)
+    return _unit_power(reverberated(noise, rng.uniform(0.15, 0.7), rng.uniform(-5, 15), rng))

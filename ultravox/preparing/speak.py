@@ -96,7 +96,7 @@ def run(settings: SpeakSettings) -> None:
             spoken = values | {"speaker": name, "audio_source": "synthetic: Piper"}
             rows.append(saved(spoken, samples, index, f"-{take}" if take else ""))
         if int((index + 1) * settings.noise_share) > int(index * settings.noise_share):
-            unspoken = unanswered(values) | {"speaker": "noise", "audio_source": "synthetic: noise"}
+            unspoken = unanswered(values) | {"text": "", "speaker": "noise", "audio_source": "synthetic: noise"}
             rows.append(saved(unspoken, _noise(rng), index, "-noise"))
         return rows
 

@@ -28,6 +28,7 @@ def stand_ins(name, rows, folder, start):
         words += ["--text_model", tiny_models.llm(), "--audio_model", tiny_models.encoder()]
         words += ["--projector_hidden_size", "32"]
     settings = runs.settings(words)
+    words += ["--audio_model", "openai/whisper-tiny"] if settings.hint_config.enabled else []  # it has a decoder
     loss = settings.val_sets and settings.loss_of(settings.val_sets[0])
     words += ["--val_sets", f"{{name: {rows}, loss_function: {loss}}}"] if loss else []
     words += ["--eval_sets", rows, "--eval_max_tokens", "2"] if settings.eval_sets else []

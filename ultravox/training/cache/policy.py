@@ -27,7 +27,7 @@ from ultravox.training.objectives.root import TrainingRoot
 
 log = logging.getLogger(__name__)
 
-_LAYOUT_VERSION = 2
+_LAYOUT_VERSION = 3
 _SAMPLED_ROWS = 32
 
 

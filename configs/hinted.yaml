@@ -1,0 +1,22 @@
+# Start from Whisper's own transcripts, and learn to mend them from the audio, on a CPU. See docs/hints.md.
+#   ultravox train --config_path configs/hinted.yaml --train_sets data/train.jsonl
+text_model: HuggingFaceTB/SmolLM2-135M-Instruct
+audio_model: openai/whisper-base
+projector_hidden_size: 1024
+
+# Remove lowercase if your transcripts have capitals and punctuation: the LLM copies best what is written like its reply.
+hint_config: {enabled: true, lowercase: true, drop_share: 0.35, corrupt_share: 0.1}
+hot_words_config: {share: 0.2, distractors: 20}
+
+alignment_config: {steps: 600, batch_size: 16, lr: 2e-3, frame_dropout: 0.15, weight: 0.3}
+text_model_lora_config: {r: 16, lora_alpha: 32, target_modules: [q_proj, k_proj, v_proj]}
+max_dropped_frames: 7
+frame_dropout: 0.2
+loop_guard_tokens: 4
+
+batch_size: 4
+max_steps: 250  # for about four hours of speech; raise both numbers of steps with more
+lr: 1e-3
+lr_warmup_steps: 10
+lr_scheduler: cosine_with_min_lr
+lr_scheduler_kwargs: {min_lr_rate: 0.05}
