@@ -81,7 +81,8 @@ class _Reading:
         return decoder.layer_norm(hidden)
 
     def scores(self, states: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.linear(states, self.decoder.embed_tokens.weight).float()
+        # With so few rows, a CPU is a third faster this way round.
+        return (self.decoder.embed_tokens.weight @ states.T).T.float().contiguous()
 
 
 class HintDecoder:

@@ -183,7 +183,8 @@ class _Filler:
         clips, texts = self._survey()
         # Clips of a like length waste the least of the lanes that they share.
         clips = dict(sorted(clips.items(), key=lambda entry: -self._seconds(entry[1])))
-        clip_groups, text_groups = map(self._incomplete, (clips, texts), group_sizes(self.ranks.device))
+        sizes = group_sizes(self.ranks.device, caches_hints(self.root))
+        clip_groups, text_groups = map(self._incomplete, (clips, texts), sizes)
         new_clips, new_texts = sum(map(len, clip_groups)), sum(map(len, text_groups))
         if self.ranks.is_first:
             new_bytes = self.plan.clip_bytes * new_clips / max(len(clips), 1)

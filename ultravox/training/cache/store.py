@@ -25,9 +25,13 @@ _WRITES_IN_FLIGHT = 128
 Tensors = dict[str, torch.Tensor]
 
 
-def group_sizes(device: torch.device) -> tuple[int, int]:
-    """How many clips, and how many teacher texts, are computed together. A CPU is fastest while they fit its cache."""
-    return (32, 64) if device.type == "cuda" else (8, 16)
+def group_sizes(device: torch.device, hints: bool = False) -> tuple[int, int]:
+    """How many clips, and how many teacher texts, are computed together. A CPU is fastest while they fit its cache.
+
+    Whisper's decoder reads all its weights for each token, so with `hints` more clips share that.
+    """
+    clips, texts = (32, 64) if device.type == "cuda" else (8, 16)
+    return clips * (2 if hints else 1), texts
 
 
 def clip_entry(frames: list[torch.Tensor], seconds: float, hint: str | None) -> Tensors:
