@@ -41,6 +41,7 @@ __all__ = [
     "export",
     "pack",
     "respond",
+    "segment",
     "speak",
     "split",
     "train",
@@ -145,6 +146,11 @@ def check(**keys: Any) -> list[Any]:
 def split(**keys: Any) -> Path:
     """Returns the folder that it wrote."""
     return prepare("split", **keys)
+
+
+def segment(**keys: Any) -> Path:
+    """Returns the manifest that it wrote."""
+    return prepare("segment", **keys)
 
 
 def expand(**keys: Any) -> Path:

@@ -162,7 +162,8 @@ def test_with_thinking_on_only_the_answer_is_scored(tmp_path):
     rows = [{"messages": [{"role": "user", "content": "go"}, says("<think>left right</think>up")]}]
     keys = {"chat_template": template, "chat_template_kwargs": {"enable_thinking": True}, "batch_size": 1}
     manifest, everything = write_rows(tmp_path / "rows.jsonl", rows), {"unfreeze_layers": [".*"]}
-    run = runs.train(tmp_path / "run", manifest, **keys, max_steps=40, text_model_lora_config=everything)
+    typed = {"name": manifest, "text_only": True}
+    run = runs.train(tmp_path / "run", typed, **keys, max_steps=40, text_model_lora_config=everything)
     (row,) = predicted(run, manifest, tmp_path, *LONG)
     assert (row["reference"], row["prediction"], row["message"]["reasoning_content"]) == ("up", "up", "left right")
     assert results_in(tmp_path)["wer"] == 0

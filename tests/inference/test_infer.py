@@ -6,7 +6,9 @@ import sys
 import time
 import types
 
+import numpy as np
 import pytest
+import soundfile
 import transformers
 import wandb
 
@@ -14,7 +16,9 @@ from tests import runs, tiny_models
 from tests.browser import browser_page
 from tests.recordings import noise, read_rows
 from ultravox import infer
+from ultravox.cli.layered_settings import parse_settings
 from ultravox.inference.chat_session import ChatSession, load_model
+from ultravox.inference.settings import InferSettings
 from ultravox.model.input_errors import InputError
 
 
@@ -36,6 +40,26 @@ def test_infer_prints_the_reply_and_refuses_a_prompt_without_its_clip(overfitted
     assert ask("--audio", clip) == text + "\n"
     with pytest.raises(InputError, match=r"0 <\|audio\|> placeholder\(s\) for 1 audio clip"):
         ask("--audio", clip, "--prompt", "What is this?")
+
+
+def test_infer_hears_one_part_of_one_side_of_a_call_and_says_when_it_is_cut_off(overfitted, ask, tmp_path, capsys):
+    clip, text = clip_and_text(overfitted)
+    side = np.pad(soundfile.read(clip)[0], 16000)
+    soundfile.write(call := tmp_path / "call.wav", np.stack([noise(len(side)), side], 1), 16000)
+    flags = ["--audio", str(call), "--channel", "1", "--start", "1", "--end", str(len(side) / 16000 - 1)]
+    assert ask(*flags) == text + "\n"
+    infer.main(["--model", str(overfitted[0]), "--max_new_tokens", "1", *flags])
+    assert "cut off" in capsys.readouterr().err
+
+
+def test_an_hour_of_audio_is_refused_from_its_header_before_the_model_is_looked_for(tmp_path):
+    soundfile.write(tmp_path / "hour.wav", np.zeros(3600 * 100), 100)
+    with pytest.raises(InputError, match="too long: the limit is 600 s"):
+        infer.main(["--model", str(tmp_path / "absent"), "--audio", str(tmp_path / "hour.wav")])
+
+
+def test_an_empty_system_prompt_is_not_an_unset_one():
+    assert parse_settings(InferSettings, ["--system_prompt", ""], "infer", None).system_prompt == ""
 
 
 def test_sampling_options_apply(ask):

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from typing import Any, NoReturn, TypeVar
 
 import simple_parsing
-import yaml
 
 from ultravox.cli.typed_values import convert, normal_key, suggestion
-from ultravox.cli.yaml_files import merge, read_yaml
+from ultravox.cli.yaml_files import merge, parse_yaml, read_yaml
 from ultravox.model.input_errors import InputError
 
 Settings = TypeVar("Settings")
@@ -24,10 +23,7 @@ class _Parser(simple_parsing.ArgumentParser):
 
 def _flag_value(text: str) -> Any:
     """A flag's text stays text, unless it is written as a YAML mapping or list."""
-    try:
-        return yaml.safe_load(text) if text.lstrip().startswith(("{", "[")) or text == "null" else text
-    except yaml.YAMLError as error:
-        raise InputError(f"{text} is not valid YAML: {' '.join(str(error).split())}") from error
+    return parse_yaml(text, f"{text:.200}") if text.lstrip().startswith(("{", "[")) or text == "null" else text
 
 
 def structured(default_factory: Any = list) -> Any:

@@ -11,6 +11,9 @@ from typing import Any
 from ultravox.model.input_errors import InputError
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# In a field's metadata: empty text is a value of its own, where it would otherwise unset the field.
+KEEPS_EMPTY = "keeps_empty"
+_INTEGER_BOUND = 2**64
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
@@ -56,7 +59,7 @@ def _untyped(value: Any) -> Any:
 
 def _mapping(value: Any, key: str) -> dict[Any, Any]:
     if value is not None and not isinstance(value, dict):
-        raise InputError(f"{key} must be a mapping such as {{name: value}}, not {value!r}.")
+        raise InputError(f"{key} must be a mapping such as {{name: value}}, not {value!r:.200}.")
     return value or {}
 
 
@@ -71,10 +74,13 @@ def _build(settings_class: Any, value: Any, key: str) -> Any:
     for name, field in fields.items():
         if name not in given and field.default is field.default_factory is dataclasses.MISSING:
             raise InputError(f"An entry of {key} lacks '{name}'.")
+    hints |= {name: str for name, item in given.items() if item == "" and fields[name].metadata.get(KEEPS_EMPTY)}
     return settings_class(**{name: convert(item, hints[name], prefix + name) for name, item in given.items()})
 
 
 def _scalar(value: Any, hint: Any, key: str) -> Any:
+    if isinstance(value, int) and abs(value) >= _INTEGER_BOUND:
+        raise InputError(f"{key} is too large: a whole number must be below 2**64.")
     text = str(value).strip().lower()
     if hint is bool and text in _BOOLEANS:
         return _BOOLEANS[text]
@@ -86,5 +92,5 @@ def _scalar(value: Any, hint: Any, key: str) -> Any:
         except ValueError:
             number = math.nan
         if math.isfinite(number) and (hint is float or number.is_integer()):
-            return value if isinstance(value, hint) else hint(number)
-    raise InputError(f"{key} must be {_TYPE_NAMES[hint]}, not {value!r}.")
+            return value if isinstance(value, hint) else _scalar(hint(number), hint, key)
+    raise InputError(f"{key} must be {_TYPE_NAMES[hint]}, not {value!r:.200}.")

@@ -14,6 +14,12 @@ def one_of(key: str, value: str, choices: Collection[str]) -> str:
     raise InputError(f"{key} is '{value}'. Choose from: {', '.join(choices)}.")
 
 
+def below(bound: int, settings: Any, *keys: str) -> None:
+    for key in keys:
+        if (value := getattr(settings, key)) is not None and value >= bound:
+            raise InputError(f"{key} must be below {bound}, not {value}.")
+
+
 def at_least(minimum: float, settings: Any, *keys: str, prefix: str = "") -> None:
     for key in keys:
         if (value := getattr(settings, key)) is not None and value < minimum:

@@ -2,12 +2,12 @@
 
 import contextlib
 import hashlib
-import json
 from pathlib import Path
 from typing import Any
 
 from ultravox.data.records import Record, column_name
 from ultravox.model.input_errors import InputError, first_line
+from ultravox.model.json_text import parse_json
 
 _SAMPLED_BYTES = 1 << 16
 
@@ -32,13 +32,13 @@ def _as_written(value: Any, kind: Any) -> Any:
         return [_as_written(item, kind.value_type) for item in value]
     if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
         with contextlib.suppress(ValueError):  # left as text, which the row's reader then names
-            return json.loads(value)
+            return parse_json(value)
     return value
 
 
 def rows_of(table: Any) -> list[dict[str, Any]]:
     """The rows of an Arrow table or batch, with each conversation as JSONL would give it."""
-    nested = [field for field in table.schema if column_name(field.name) in ("messages", "tools")]
+    nested = [field for field in table.schema if column_name(field.name) in ("messages", "tools", "conversations")]
     return [row | {one.name: _as_written(row[one.name], one.type) for one in nested} for row in table.to_pylist()]
 
 

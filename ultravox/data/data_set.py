@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ultravox.data.records import Record, Source
@@ -54,11 +55,15 @@ class DataSet:
     def identity(self) -> str:
         """Changes whenever the rows or their templates do."""
         templates = dataclasses.asdict(dataclasses.replace(self.entry, name="", path=None, eval_config=None))
+        del templates["text_only"]  # so that a stopped run can be resumed with its set declared
         described = json.dumps([self.source.fingerprint, templates], sort_keys=True, default=str)
         digest = hashlib.sha256(described.encode()).hexdigest()[:12]
         return f"{self.size} rows with checksum {digest}, weight {self.weight:g}, {self.loss_function}"
 
-    def sample(self, count: int) -> list[Row]:
+    def spread(self, count: int) -> Iterator[Row]:
         """Up to `count` rows: spread evenly, or from the start of a stream."""
         count = min(count, self.size)
-        return [self.row(index if self.source.is_stream else index * self.size // count) for index in range(count)]
+        return (self.row(index if self.source.is_stream else index * self.size // count) for index in range(count))
+
+    def sample(self, count: int) -> list[Row]:
+        return list(self.spread(count))

@@ -1,25 +1,34 @@
 """Opens the sets that a command names, whatever their format."""
 
 import bisect
+import collections
 import glob
 import hashlib
 import itertools
+import logging
+import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ultravox.cli.typed_values import suggestion
 from ultravox.data.arrow_sources import is_saved_dataset, open_parquet, open_saved_dataset
 from ultravox.data.catalog import catalog_examples, resolve_entry
-from ultravox.data.clips import AUDIO_SUFFIXES
 from ultravox.data.data_set import DataSet
 from ultravox.data.delimited_sources import DelimitedText
 from ultravox.data.json_sources import open_json
+from ultravox.data.kaldi_folders import INDEX_FILE, KaldiFolder
+from ultravox.data.lhotse_cuts import LhotseCuts, is_cut
+from ultravox.data.recordings import LABEL_SUFFIXES, Labels, Recordings, is_recording
 from ultravox.data.records import Record, Source
 from ultravox.data.settings import CROSS_ENTROPY, LONGEST_CLIP_SECONDS, DatasetArgs, SetChoice, SetEntry
 from ultravox.data.streams import Stream, repository_files
+from ultravox.data.text_files import unzipped_name
 from ultravox.model.input_errors import InputError
+
+log = logging.getLogger(__name__)
 
 _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
@@ -50,43 +59,45 @@ class Concatenation:
         return source.metadata(row)
 
 
-class BareAudio:
-    """Recordings with no metadata file: rows with audio and no text."""
-
-    is_stream = False
-
-    def __init__(self, files: list[Path]) -> None:
-        self._files = files
-        self.fingerprint = hashlib.sha256("\0".join(map(str, files)).encode(errors="replace")).hexdigest()
-
-    def __len__(self) -> int:
-        return len(self._files)
-
-    def record(self, index: int) -> Record:
-        return Record({"audio": str(self._files[index])}, str(self._files[index]), 1)
-
-    def metadata(self, index: int) -> dict[str, Any]:
-        return self.record(index).values
+def _is_table(file: Path) -> bool:
+    return unzipped_name(file).suffix in _TABLE_SUFFIXES
 
 
 def _open_file(path: Path, entry: SetEntry) -> Source:
-    suffix = path.suffix.lower()
+    suffix = unzipped_name(path).suffix
+    if path.name == INDEX_FILE:
+        return KaldiFolder(path.parent)
     if suffix not in _TABLE_SUFFIXES:
         advice = " Save the sheet as 'CSV UTF-8'." if suffix in (".xlsx", ".xls", ".ods") else ""
-        raise InputError(f"{path} is not one of: {', '.join((*_TABLE_SUFFIXES, '.tar'))}.{advice}")
+        advice = " Name the recording that it belongs to, or its folder." if suffix in LABEL_SUFFIXES else advice
+        raise InputError(f"{path} is not one of: {', '.join((*_TABLE_SUFFIXES, '.tar', INDEX_FILE))}.{advice}")
     try:
         if suffix == ".parquet":
             return open_parquet(path)
-        return open_json(path) if "json" in suffix else DelimitedText(path, entry.audio_field)
+        if "json" not in suffix:
+            return DelimitedText(path, entry.audio_field)
+        rows = open_json(path)
+        return LhotseCuts(rows) if any(is_cut(rows.metadata(index)) for index in range(min(len(rows), 10))) else rows
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _open_recordings(files: list[Path], name: str) -> Source:
+    recordings = Recordings(files)
+    if left_out := collections.Counter(file.suffix.lower() or file.name for file in recordings.left_out):
+        kinds = ", ".join(f"{count} {kind}" for kind, count in left_out.most_common(8))
+        log.warning("%s: files that are neither audio nor a recording's text are not used: %s.", name, kinds)
+    return recordings
 
 
 def _open_files(files: list[Path], entry: SetEntry, cache_folder: Path) -> Source:
     if all(file.name.lower().endswith(_TAR_SUFFIXES) for file in files):
         return Stream([str(file) for file in files], cache_folder)
-    if all(file.suffix.lower() in AUDIO_SUFFIXES for file in files):
-        return BareAudio(files)
+    others = [file for file in files if not is_recording(file)]
+    if others != files and all(file.suffix.lower() in LABEL_SUFFIXES for file in others):
+        labels = Labels(beside for folder in {file.parent for file in files} for beside in sorted(folder.iterdir()))
+        beside = (label for file in files if is_recording(file) for label in labels.of(file))
+        return _open_recordings(list(dict.fromkeys([*files, *beside])), entry.name)
     sources = [_open_file(file, entry) for file in files]
     return sources[0] if len(sources) == 1 else Concatenation(sources)
 
@@ -111,25 +122,37 @@ def split_names(entry: SetEntry, use: str) -> list[str]:
 def _open_folder(folder: Path, entry: SetEntry, use: str, cache_folder: Path) -> Source:
     if is_saved_dataset(folder):
         return Concatenation([open_saved_dataset(folder, split) for split in split_names(entry, use)])
+    if (folder / INDEX_FILE).is_file():
+        return KaldiFolder(folder)
     files = sorted(path for path in folder.rglob("*") if not path.name.startswith(".") and path.is_file())
-    tables = [file for file in files if file.suffix.lower() in _TABLE_SUFFIXES and file.suffix.lower() != ".txt"]
+    # Whisper writes a.json and a.tsv beside a.srt, and they are no manifests.
+    labels = Labels(files)
+    labelled = {file.with_suffix("") for file in files if is_recording(file) and labels.of(file)}
+    tables = [file for file in files if _is_table(file) and unzipped_name(file).suffix != ".txt"]
+    tables = [file for file in tables if file.with_suffix("") not in labelled]
+    kaldi = [file for file in files if file.name == INDEX_FILE]
     shards = [file for file in files if file.name.lower().endswith((".parquet", *_TAR_SUFFIXES))]
     if shards and (entry.subset or entry.splits or (folder / "README.md").exists()):
         return Stream(repository_files(str(folder), entry.subset, split_names(entry, use)), cache_folder)
     # Never all of a folder's manifests at once, as that would train on its test split.
     for name in ("metadata", *split_names(entry, use)):
-        beside = [file for file in tables if file.parent == folder and file.stem.lower() == name]
-        within = [file for file in tables if file.parent == folder / name and file.stem.lower() == "metadata"]
+        beside = [file for file in tables if file.parent == folder and unzipped_name(file).stem == name]
+        within = [file for file in tables if file.parent == folder / name and unzipped_name(file).stem == "metadata"]
+        within += [file for file in kaldi if file.parent == folder / name]
         if chosen := (beside + within)[:1]:
             return _open_files(chosen, entry, cache_folder)
     if shards and all(file.parent == folder and not file.name.startswith(tuple(_SPLIT_USES)) for file in shards):
         return _open_files(shards, entry, cache_folder)
     if len(tables) == 1 and not tables[0].name.lower().startswith(tuple(_SPLIT_USES)):
         return _open_files(tables, entry, cache_folder)
-    if found := sorted({*tables, *shards}):
+    if found := sorted({*tables, *shards, *kaldi}):
         listed = ", ".join(str(file.relative_to(folder)) for file in found[:4])
         raise InputError(f"{folder} has no metadata or {use} file. Name a file or a glob; it holds {listed}.")
-    return BareAudio([file for file in files if file.suffix.lower() in AUDIO_SUFFIXES])
+    # Labelled recordings in train/ and test/ are splits too.
+    for name in split_names(entry, use) if labelled else ():
+        if (folder / name).is_dir():
+            return _open_recordings([file for file in files if file.is_relative_to(folder / name)], entry.name)
+    return _open_recordings(files, entry.name)
 
 
 def _expand_braces(pattern: str) -> list[str]:
@@ -142,12 +165,12 @@ def _expand_braces(pattern: str) -> list[str]:
 
 def local_files(entry: SetEntry) -> list[Path] | None:
     """The folder or files that an entry names, or None if it names a Hub data set."""
-    path = Path(str(entry.path)).expanduser()
+    path = Path(os.path.expanduser(str(entry.path)))
     files = [path] if path.exists() else [Path(name) for name in _expand_braces(str(path))]
     missing = [file for file in files if not file.exists()] if files else [path]
     if not missing:
         return [file.absolute() for file in files]
-    has_suffix = path.name.lower().endswith((*_TABLE_SUFFIXES, *_TAR_SUFFIXES))
+    has_suffix = path.name.lower().endswith((*_TABLE_SUFFIXES, *_TAR_SUFFIXES, ".gz", ".scp"))
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(entry.path)) and not has_suffix and not path.parent.is_dir():
         return None
     if "/" in str(entry.path) or has_suffix:
@@ -179,6 +202,7 @@ def open_sets(
     sets = []
     for choice in choices:
         entry = resolve_entry(choice.name, entries)
+        entry = replace(entry, text_only=True) if choice.text_only else entry
         source = open_source(entry, use, cache_folder_of(cache_dir))
         if len(source) == 0:
             raise InputError(f"{choice.name} has no rows.")

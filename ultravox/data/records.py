@@ -1,25 +1,36 @@
 """What every data source gives: numbered rows of named values."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 # A row of a manifest is text and paths. One past this size is a broken file, and is refused before it is parsed.
 MAX_ROW_BYTES = 1 << 20
-AUDIO_COLUMNS = ("audio", "audio_filepath", "file_name", "file_names", "path", "audio_path", "filename", "file")
+AUDIO_COLUMNS = (
+    *("audio", "audios", "audio_filepath", "file_name", "file_names", "path", "audio_path", "filename", "file"),
+    *("audio_file", "wav"),
+)
 TEXT_COLUMNS = ("text", "sentence", "transcript", "transcription", "txt")
 _CHARACTERS_PER_SECOND = 15
+_LONGEST_GUESS_SECONDS = 1e6
 
 
 @dataclass(frozen=True)
 class Record:
-    """One row. `line` counts a text file's lines, or else rows, from 1. `problem` says why it is unreadable."""
+    """One row. `line` counts a text file's lines, or else rows, from 1. `problem` says why it is unreadable.
+
+    A source that makes the row's columns itself names the `layout` that it read. A sheet has no null, so in a row that
+    `is_from_sheet` a blank cell is a missing value.
+    """
 
     values: dict[str, Any]
     file: str
     line: int
     folder: Path | None = None
     problem: str | None = None
+    layout: str | None = None
+    is_from_sheet: bool = False
 
 
 class Source(Protocol):
@@ -41,13 +52,17 @@ def column_name(name: Any) -> str:
     return str(name).strip().lower()
 
 
+def is_present(value: Any) -> bool:
+    return value is not None and not (isinstance(value, str | list) and len(value) == 0)
+
+
 def estimated_seconds(values: dict[str, Any]) -> float:
     """A row's length from its metadata alone. It only balances work, so a guess will do."""
     values = {column_name(name): value for name, value in values.items()}
-    try:
-        if values.get("end"):
-            return float(values["end"]) - float(values.get("start") or 0)
-        return float(values["duration"])
-    except (KeyError, TypeError, ValueError):
-        text = next((values[name] for name in TEXT_COLUMNS if values.get(name)), "")
-        return max(len(str(text)) / _CHARACTERS_PER_SECOND, 1.0)
+    with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):
+        end, start = values.get("end"), values.get("start") or 0
+        seconds = float(end) - float(start) if end else float(values["duration"])
+        if 0 <= seconds < _LONGEST_GUESS_SECONDS:
+            return seconds
+    text = next((values[name] for name in TEXT_COLUMNS if values.get(name)), "")
+    return max(len(str(text)) / _CHARACTERS_PER_SECOND, 1.0)

@@ -20,11 +20,12 @@ def loss_name(key: str, value: str) -> str:
 
 @dataclass
 class SetChoice:
-    """An entry of train_sets, val_sets or eval_sets."""
+    """An entry of train_sets, val_sets or eval_sets. `text_only` declares that its rows need no audio."""
 
     name: str
     weight: float = 1.0
     loss_function: str | None = None
+    text_only: bool = False
 
     def check(self) -> None:
         if self.weight <= 0:
@@ -85,3 +86,4 @@ class SetEntry:
     transcript_template: str | None = None
     system_prompt_template: str | None = None
     eval_config: EvalConfig | None = None
+    text_only: bool | None = None

@@ -22,6 +22,7 @@ from ultravox.data.clips import AUDIO_SUFFIXES
 from ultravox.data.mix import StreamOrder
 from ultravox.data.records import Record
 from ultravox.model.input_errors import InputError, first_line
+from ultravox.model.json_text import parse_json
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ def _tar_rows(file: str) -> Iterator[dict[str, Any]]:
                     if suffix in AUDIO_SUFFIXES:
                         row["audio"] = {"bytes": content, "path": member.name}
                     elif suffix == ".json":
-                        row = {**json.loads(content), **row}
+                        row = {**parse_json(content), **row}
                     elif suffix == ".txt":
                         row[field.removesuffix(".txt")] = content.decode("utf-8-sig")
                 except (ValueError, TypeError) as error:

@@ -8,6 +8,7 @@ from typing import Any
 from ultravox.data.augmentation import read_augmentations
 from ultravox.data.data_set import DataSet
 from ultravox.data.opening import cache_folder_of, open_sets
+from ultravox.data.survey import checked_surveys, log_surveys
 from ultravox.data.tokenization import ChatTokenizer
 from ultravox.engine.compile_policy import Work, choose_compiling
 from ultravox.engine.decoding import Decoding
@@ -75,6 +76,7 @@ def score_model(
 def evaluate(settings: EvaluateSettings) -> None:
     args = settings.eval_dataset_args
     sets = open_sets(settings.eval_sets, settings.data_sets, args, "test", cache_dir=settings.cache_dir)
+    log_surveys(checked_surveys([], sets))
     read_augmentations(settings.eval_augmentations, "eval_augmentations")
     tune_allocator(settings.use_fsdp)
     ranks, source = join_ranks(choose_device(settings.device)), local_source(portable_id(settings.model))

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ultravox.cli.typed_values import KEEPS_EMPTY
 from ultravox.cli.value_checks import at_least
+from ultravox.data.settings import LONGEST_CLIP_SECONDS
 from ultravox.model.input_errors import InputError
 
 
@@ -13,7 +15,7 @@ class ReplySettings:
 
     model: str = ""
     """A run folder, a checkpoint folder, a Hub id or wandb://entity/project/artifact:version."""
-    system_prompt: str | None = None
+    system_prompt: str | None = field(default=None, metadata={KEEPS_EMPTY: True})
     """A system message to put first; '' for none. Unset: the one that the model was trained with."""
     tools: str | None = None
     """The tools to offer, in OpenAI's form: a JSON file or a JSON list. Unset: those that it was trained with."""
@@ -61,10 +63,27 @@ class InferSettings(ReplySettings):
 
     audio: list[str] = field(default_factory=list)
     """The clips of one turn, in any common format."""
+    start: float = 0.0
+    """Hear each clip of --audio from this many seconds in."""
+    end: float | None = None
+    """Hear each clip of --audio up to this many seconds in. Unset: to its end."""
+    channel: int | None = None
+    """Hear only this channel, from 0, such as one side of a call. Unset: the mix."""
+    max_audio_duration_secs: float = LONGEST_CLIP_SECONDS
+    """Refuse a longer clip, before it is decoded."""
     prompt: str | None = None
     """The user's turn, with <|audio|> where each clip goes. Unset: the one that the model was trained with."""
     chat: bool = False
     """Go on with a turn for each line of input. `/audio FILE` adds a clip to the next, and `/reset` starts anew."""
+
+    def check(self) -> None:
+        super().check()
+        at_least(0, self, "start", "channel")
+        at_least(0.01, self, "max_audio_duration_secs")
+        if self.end is not None and self.end <= self.start:
+            raise InputError(f"--end must be after --start, and {self.end:g} is not after {self.start:g}.")
+        if (self.start or self.end or (self.channel is not None and not self.chat)) and not self.audio:
+            raise InputError("--start, --end and --channel choose a part of --audio, which is not given.")
 
 
 @dataclass

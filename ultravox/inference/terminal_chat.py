@@ -53,7 +53,8 @@ def _converse(session: ChatSession, settings: InferSettings) -> None:
         command, _, argument = line.partition(" ")
         try:
             if command == "/audio":
-                clips.append(read_audio(argument.strip().strip("'\"")))
+                file, limit = argument.strip().strip("'\""), settings.max_audio_duration_secs
+                clips.append(read_audio(file, channel=settings.channel, max_seconds=limit))
             elif command == "/result":
                 _answer(session, (argument, []), settings, "tool")
             elif command == "/reset":
@@ -68,7 +69,9 @@ def _converse(session: ChatSession, settings: InferSettings) -> None:
 
 
 def infer(settings: InferSettings) -> None:
-    first = user_turn(settings.prompt, settings.audio) if settings.audio or settings.prompt else None
+    part = (settings.start, settings.end, settings.channel, settings.max_audio_duration_secs)
+    clips = [read_audio(file, *part) for file in settings.audio]
+    first = user_turn(settings.prompt, clips) if settings.audio or settings.prompt else None
     session = open_session(settings)
     torch.manual_seed(torch.seed() if settings.seed is None else settings.seed)
     if first:

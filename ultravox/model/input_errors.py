@@ -8,12 +8,16 @@ class InputError(ValueError):
     """A mistake in the user's settings, files or arguments. The message names the cause and the fix."""
 
 
+class MissingPackage(InputError):
+    """No fault of the row or request that first needed it."""
+
+
 def require(module: str, purpose: str, package: str | None = None) -> Any:
     """Import an optional package. transformers would demand it of every user if a plain import named it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(f"{purpose} needs a package that is missing: pip install {package or module}") from error
+        raise MissingPackage(f"{purpose} needs a package that is missing: pip install {package or module}") from error
 
 
 def first_line(error: BaseException) -> str:

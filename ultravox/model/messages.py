@@ -1,5 +1,6 @@
 """Reads OpenAI's form of a conversation into the one that chat templates take: content as text, arguments as values."""
 
+import base64
 import json
 import re
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 from transformers.utils import get_json_schema
 
 from .input_errors import InputError
+from .json_text import parse_json
 
 AUDIO_PLACEHOLDER = "<|audio|>"
 DEFAULT_PROMPT = f"Write down exactly what is said, and nothing else: {AUDIO_PLACEHOLDER}"
@@ -15,6 +17,8 @@ DEFAULT_PROMPT = f"Write down exactly what is said, and nothing else: {AUDIO_PLA
 TOKEN_BREAK = "\ufdd0"
 # The same inside a word, where the text after it must not gain the space that SentencePiece puts before a text.
 WORD_BREAK = "\ufdd1"
+# The types of a message's part that stand for a clip.
+AUDIO_PARTS = ("audio", "input_audio", "audio_url")
 
 Message = dict[str, Any]
 Tool = dict[str, Any]
@@ -62,12 +66,28 @@ def check_placeholders(placeholders: int, clips: int) -> None:
 def read_list(value: Any, name: str) -> list[Any]:
     """A list, which a spreadsheet's cell holds as JSON."""
     try:
-        value = json.loads(value) if isinstance(value, str) else value
+        value = parse_json(value) if isinstance(value, str) else value
     except ValueError as error:
         raise InputError(f"'{name}' is not valid JSON: {error}.") from error
     if not isinstance(value, list | tuple):
         raise InputError(f"'{name}' must be a list.")
     return list(value)
+
+
+def is_audio_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in AUDIO_PARTS
+
+
+def carried_audio(part: dict[str, Any]) -> bytes | None:
+    """The file that an audio part holds in base64: as `input_audio`'s data, or in a data URL."""
+    given = part.get(part["type"])
+    data = given.get("data") or given.get("url") if isinstance(given, dict) else given
+    if not isinstance(data, str) or not (data.startswith("data:") or part["type"] == "input_audio"):
+        return None
+    try:
+        return base64.b64decode("".join(data.rpartition(",")[2].split()), validate=True)
+    except ValueError as error:
+        raise InputError(f"The audio of a message's {part['type']} part is not valid base64.") from error
 
 
 def _content(content: Any) -> str:
@@ -81,7 +101,7 @@ def _content(content: Any) -> str:
     parts = []
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", "audio", "input_audio") or (kind == "text" and part.get("text") is None):
+        if kind not in ("text", *AUDIO_PARTS) or (kind == "text" and part.get("text") is None):
             raise InputError(f"A part of a message must be text or audio, not {part!r:.60}.")
         parts.append(str(part["text"]) if kind == "text" else AUDIO_PLACEHOLDER)
     return "".join(parts)
@@ -93,7 +113,7 @@ def read_call(call: Any) -> dict[str, Any]:
         raise InputError("A tool call must be {type: function, function: {name, arguments}}.")
     arguments = function.get("arguments") or {}
     try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        arguments = parse_json(arguments) if isinstance(arguments, str) else arguments
     except ValueError as error:
         raise InputError(f"The arguments of the call to {function['name']} are not valid JSON.") from error
     if not isinstance(arguments, dict):

@@ -8,8 +8,11 @@ from .messages import (
     DEFAULT_PROMPT,
     Message,
     Tool,
+    carried_audio,
     check_placeholders,
     count_placeholders,
+    is_audio_part,
+    read_list,
     read_message,
     read_messages,
     read_tools,
@@ -45,8 +48,13 @@ def as_request(given: Any) -> dict[str, Any]:
 
 def clips_of(request: dict[str, Any]) -> list[Any]:
     audio = request.get("audios", request.get("audio"))
+    if audio is None:
+        turns = read_list(request.get("turns") or [], "turns")
+        contents = (turn.get("content") for turn in turns if isinstance(turn, dict))
+        parts = (part for content in contents if isinstance(content, list) for part in content)
+        return [clip for part in parts if is_audio_part(part) and (clip := carried_audio(part))]
     several = isinstance(audio, list | tuple) and not (audio and isinstance(audio[0], int | float))
-    return [] if audio is None else list(audio) if several else [audio]
+    return list(audio) if several else [audio]
 
 
 def conversation_of(request: dict[str, Any], config: UltravoxConfig) -> tuple[list[Message], list[Tool] | None]:

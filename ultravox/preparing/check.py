@@ -15,6 +15,7 @@ import torch
 
 from ultravox.data.data_set import DataSet, SkippedRow
 from ultravox.data.opening import cache_folder_of, open_sets
+from ultravox.data.survey import Survey, check_surveys, survey
 from ultravox.data.tokenization import AUDIO_ID
 from ultravox.engine.audio_packing import AudioPacker
 from ultravox.model.audio_files import open_audio
@@ -71,10 +72,12 @@ def _spread(values: list[float]) -> str:
     return "least {:.1f}, median {:.1f}, 95% under {:.1f}, most {:.1f}".format(*np.percentile(values, [0, 50, 95, 100]))
 
 
-def _describe(name: str, facts: list[Facts]) -> list[str]:
+def _describe(found: Survey, facts: list[Facts]) -> list[str]:
+    name = found.data_set.entry.name
     usable = [row for row in facts if "skipped" not in row]
     lengths = [seconds for row in usable for seconds in row["seconds"]]
     lines = [f"{name}: {len(usable)} of {len(facts)} rows usable, {sum(lengths) / 3600:.3f} hours"]
+    lines += [f"  {line}" for line in found.lines()]
     if lengths:
         rates = collections.Counter(rate for row in usable for rate in row["rates"])
         lines.append(f"  Clip seconds: {_spread(lengths)}")
@@ -148,7 +151,8 @@ def run(settings: CheckSettings) -> list[dict[str, Any]]:
         facts: list[list[Facts]] = [[] for _ in sets]
         for (number, _), rows in zip(batches, opened.results(), strict=True):
             facts[number] += rows
-    lines = [line for data_set, rows in zip(sets, facts, strict=True) for line in _describe(data_set.entry.name, rows)]
+    surveys = [survey(data_set, data_set.spread(data_set.size)) for data_set in sets]
+    lines = [line for found, rows in zip(surveys, facts, strict=True) for line in _describe(found, rows)]
     lines += _overlaps(facts)
     if shown := next(
         ((one, row) for one, rows in zip(sets, facts, strict=True) for row in rows if "index" in row), None
@@ -159,6 +163,7 @@ def run(settings: CheckSettings) -> list[dict[str, Any]]:
     skipped = [row["skipped"] for rows in facts for row in rows if "skipped" in row]
     if output:
         write_jsonl(output, skipped)
+    check_surveys(surveys[: len(settings.train_sets)], surveys[len(settings.train_sets) :])
     if not shown:
         raise InputError("No row can be used.")
     return skipped

@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from ultravox.cli.value_checks import at_least, one_of
-from ultravox.data.conversations import read_clips, read_whole_conversation
+from ultravox.data.clip_columns import read_clips
+from ultravox.data.clips import Clip
+from ultravox.data.conversations import columns_of, read_whole_conversation
 from ultravox.data.data_set import Row, SkippedRow
 from ultravox.data.opening import open_sets
-from ultravox.data.records import AUDIO_COLUMNS, TEXT_COLUMNS, column_name
+from ultravox.data.records import TEXT_COLUMNS, column_name
 from ultravox.data.settings import DatasetArgs, SetChoice
 from ultravox.data.skip_log import SKIPPED_FILE
 from ultravox.model.audio_files import open_audio
-from ultravox.model.input_errors import InputError
+from ultravox.model.input_errors import InputError, MissingPackage
 from ultravox.model.messages import TOKEN_BREAK
 from ultravox.preparing.settings import TaskSettings
 from ultravox.runtime.durable_files import PARTIAL_SUFFIX, remove, write_atomically
@@ -26,7 +28,8 @@ from ultravox.runtime.journal import journal
 log = logging.getLogger(__name__)
 
 Values = dict[str, Any]
-_STANDARD_COLUMNS = ("prompt", "response", "messages", "tools", "duration", "speaker")
+_STANDARD_COLUMNS = ("text", "system", "prompt", "response", "messages", "tools", "hot_words", "duration")
+_SPAN_COLUMNS = ("start", "end", "channel")
 
 
 def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
@@ -50,36 +53,38 @@ def _refuse_used(output: Path) -> None:
         raise InputError(f"{output} already exists, and is never overwritten. Choose another --output.")
 
 
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=lambda odd: None if isinstance(odd, bytes) else str(odd)))
+
+
 def plain_columns(row: Row) -> Values:
     """A row in the standard columns, with its set's templates applied and its other columns kept.
 
     `audio` is left as a list of clips.
     """
     record, entry = row.record, row.entry
-    if record.problem:
-        raise InputError(record.problem)
-    clips = read_clips(record, entry.audio_field)
-    by_name = {column_name(name): name for name in reversed(record.values)}
-    filled = [name for name in by_name if record.values[by_name[name]] not in (None, "", [])]
-    audio = (
-        column_name(entry.audio_field) if entry.audio_field else next((n for n in AUDIO_COLUMNS if n in filled), None)
-    )
-    text = next((name for name in TEXT_COLUMNS if name in filled), None)
-    values: Values = {"audio": clips} | ({"text": record.values[by_name[text]]} if text else {})
+    columns = columns_of(record, entry)
+    values: Values = {"audio": read_clips(columns, record.folder)}
+    values |= {name: _as_json(columns.values[name]) for name in _STANDARD_COLUMNS if name in columns.values}
     if isinstance(values.get("text"), int | float):
-        values["text"] = str(values["text"])
-    for name in reversed(by_name):
-        if name not in (audio, text, "audio", "text", "start", "end", "offset", "channel", "audio_filepath"):
-            value = json.loads(
-                json.dumps(record.values[by_name[name]], default=lambda v: None if isinstance(v, bytes) else str(v))
-            )
-            values[name if name in _STANDARD_COLUMNS else by_name[name]] = value
+        values["text"] = str(columns.values["text"])
+    taken = {*columns.origins.values(), *_STANDARD_COLUMNS, "audio", "audio_filepath", *_SPAN_COLUMNS, "offset"}
+    for name, value in record.values.items():
+        if column_name(name) not in taken:
+            # A sheet's blank must not come back as the empty text that labels a silent clip.
+            is_blank = record.is_from_sheet and value == "" and column_name(name) in TEXT_COLUMNS
+            values["speaker" if column_name(name) == "speaker" else name] = None if is_blank else _as_json(value)
     if entry.transcript_template or entry.user_template or entry.assistant_template or entry.system_prompt_template:
         conversation = read_whole_conversation(record, entry)
         texts = [text.replace(TOKEN_BREAK, "") for text in conversation.transcripts or []]
         values |= {"text": texts[0] if len(texts) == 1 else texts} if texts else {}
         values["messages"] = [*conversation.turns, *filter(None, [conversation.reply])]
     return values
+
+
+def _span_of(clip: Clip) -> Values:
+    span = zip(_SPAN_COLUMNS, (clip.start or None, clip.end, clip.channel), strict=True)
+    return {name: value for name, value in span if value is not None}
 
 
 class Job:
@@ -121,9 +126,10 @@ class Job:
             paths.append(os.path.relpath(os.path.realpath(file), self.folder.resolve()))
         if not clips:
             return {name: value for name, value in values.items() if name != "audio"}
-        span = {"start": clips[0].start or None, "end": clips[0].end, "channel": clips[0].channel}
-        given = {name: value for name, value in span.items() if value is not None}
-        return values | {"audio": paths[0] if len(paths) == 1 else paths} | given
+        if len(clips) == 1:
+            return values | {"audio": paths[0]} | _span_of(clips[0])
+        spans = zip(paths, map(_span_of, clips), strict=True)
+        return values | {"audio": [{"path": path} | span if span else path for path, span in spans]}
 
     def abandon(self) -> None:
         """For work that cannot be finished with these options, so that the corrected command finds the output free."""
@@ -150,6 +156,8 @@ class Job:
                 row = self.data_set.row(index)
                 try:
                     kept.append(read(row, index))
+                except MissingPackage:
+                    raise
                 except InputError as error:
                     skipped.append(dataclasses.asdict(SkippedRow.of(row, error)))
             return {"rows": finish(kept) if kept else [], "skipped": skipped}

@@ -28,8 +28,9 @@ def _prompt(settings: RespondSettings) -> str | None:
 
 
 def _conversation(values: Values, row: Row) -> Conversation:
-    conversation = read_whole_conversation(Record(values, row.record.file, row.record.line), SetEntry(row.entry.name))
-    if conversation.clips and conversation.transcripts is None:
+    entry = SetEntry(row.entry.name, text_only=row.entry.text_only)
+    conversation = read_whole_conversation(Record(values, row.record.file, row.record.line), entry)
+    if conversation.clips and not any(conversation.transcripts or []):
         raise InputError("The row has no 'text' to reply to. Run `prepare transcribe` first.")
     return conversation
 

@@ -49,6 +49,20 @@ class SplitSettings(TaskSettings):
 
 
 @dataclass
+class SegmentSettings(TaskSettings):
+    """Cut long recordings into rows: by the subtitles beside them, or else at pauses."""
+
+    max_seconds: float = 30.0
+    """The longest row."""
+    pause_seconds: float = 2.0
+    """A pause of this length always ends a row. Shorter ones do, longest first, only to keep within max_seconds."""
+    by_channel: bool = False
+    """Cut each channel at its own pauses, as for a call with a side on each. Subtitles are of the mix."""
+    threshold: float = 0.5
+    """How sure the detector must be that it hears speech. Lower it for faint speech, and raise it in noise."""
+
+
+@dataclass
 class ExpandSettings:
     """Draw sentences from Home Assistant's templates, each with the tool call that it means."""
 
@@ -129,6 +143,7 @@ class PackSettings(TaskSettings):
 TASKS: dict[str, type] = {
     "check": CheckSettings,
     "split": SplitSettings,
+    "segment": SegmentSettings,
     "expand": ExpandSettings,
     "respond": RespondSettings,
     "transcribe": TranscribeSettings,

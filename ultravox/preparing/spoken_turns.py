@@ -6,12 +6,13 @@ from typing import Any
 
 from ultravox.model.chat_text import AUDIO_PLACEHOLDER, Message, as_literal
 from ultravox.model.input_errors import InputError
+from ultravox.model.messages import is_audio_part
 from ultravox.preparing.jobs import Values
 
 
 def _marks_clip(turn: Message) -> bool:
     parts = content if isinstance(content := turn.get("content"), list) else []
-    has_part = any(isinstance(part, dict) and part.get("type") in ("audio", "input_audio") for part in parts)
+    has_part = any(map(is_audio_part, parts))
     return has_part or AUDIO_PLACEHOLDER in str(content)
 
 
@@ -46,7 +47,7 @@ def spoken_messages(given: Any, text: str) -> list[Message]:
 
 def unanswered(values: Values) -> Values:
     """The row's conversation up to its clip, and then an empty reply."""
-    kept = {name: values[name] for name in ("prompt", "tools") if name in values}
+    kept = {name: values[name] for name in ("system", "prompt", "tools") if name in values}
     if not (messages := values.get("messages")):
         return kept | {"response": ""}
     heard = max(place for place, turn in enumerate(messages) if _marks_clip(turn))

@@ -20,7 +20,7 @@ def run(settings: TranscribeSettings) -> None:
         values = plain_columns(row)
         if not values["audio"]:
             raise InputError("The row has no audio.")
-        clips = [] if "text" in values else [clip.read(row.max_seconds) for clip in values["audio"]]
+        clips = [] if values.get("text") else [clip.read(row.max_seconds) for clip in values["audio"]]
         if any(not clip.any() for clip in clips):
             raise InputError("The audio is silent, and Whisper would invent its words.")
         return job.manifest_row(values, index), clips

@@ -14,6 +14,7 @@ from ultravox.data.mix import Mix
 from ultravox.data.opening import cache_folder_of, open_sets
 from ultravox.data.settings import DatasetArgs, SetChoice
 from ultravox.data.skip_log import too_many_skipped
+from ultravox.data.survey import checked_surveys, log_surveys
 from ultravox.data.trained_defaults import adopt_conversations
 from ultravox.engine.compile_policy import Work, choose_compiling
 from ultravox.engine.llm_families import all_packed
@@ -120,6 +121,7 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
     train_sets = opened(settings.train_sets if settings.do_train else [], settings.train_dataset_args, "train")
     val_sets = opened(settings.val_sets, settings.val_dataset_args, "validation")
     eval_sets = opened(settings.eval_sets if settings.do_eval else [], settings.eval_dataset_args, "test")
+    surveys = checked_surveys(train_sets, [*val_sets, *eval_sets])
     augmentations = read_augmentations(settings.train_augmentations, "train_augmentations")
     read_augmentations(settings.eval_augmentations, "eval_augmentations")
 
@@ -145,6 +147,7 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
     maker = ExampleMaker(processor, tokenizer, collator, settings.seed, *noise)
     for data_set in (*train_sets, *val_sets):
         quick_check(data_set, maker, settings.max_skipped_share)
+    log_surveys(surveys)
     maker = dataclasses.replace(maker, vocabulary=_warm_start_vocabulary(settings, processor.chat, train_sets))
     if settings.hint_config.enabled or settings.hot_words_config.share:
         pool = WordPool(sampled_transcripts(train_sets))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ultravox.cli.layered_settings import structured
-from ultravox.cli.value_checks import at_least, one_of
+from ultravox.cli.value_checks import at_least, below, one_of
 from ultravox.data.settings import (
     CROSS_ENTROPY,
     DISTILLATION,
@@ -303,6 +303,7 @@ class TrainSettings:
         at_least(0, self, "lr", "lr_warmup_steps", "weight_decay", "max_grad_norm", "seed", "eval_temperature")
         at_least(0, self, "val_steps", "save_steps", "logging_steps", "save_total_limit", "num_workers")
         at_least(0, self, "profile_steps", "num_projector_layers")
+        below(2**32, self, "seed")  # the Trainer seeds NumPy with it
         at_least(
             0, self, "max_dropped_frames", "frame_dropout", "loop_guard_tokens", "max_skipped_share", "cache_max_gb"
         )
