@@ -1,4 +1,4 @@
-# Teach an LLM to answer speech as it answers text, on a CPU. The rows' replies come from `prepare respond`; see docs/assistant.md.
+# Teach an LLM to answer speech as it answers text, on a CPU. `prepare respond` writes its rows; see docs/assistant.md.
 #   ultravox train --config_path configs/assistant.yaml --train_sets data/assistant/train.jsonl
 text_model: HuggingFaceTB/SmolLM2-360M-Instruct
 audio_model: openai/whisper-base
