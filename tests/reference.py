@@ -26,7 +26,7 @@ def loss_and_gradients(folder, manifest, distil, temperature=2.0, eot_weight=1.0
     processor = UltravoxProcessor.from_pretrained(folder)
     tokenizer = processor.tokenizer
     source = teacher_model or json.loads((Path(folder) / "config.json").read_text())["text_model_id"]
-    teacher = transformers.AutoModelForCausalLM.from_pretrained(
+    teacher = distil and transformers.AutoModelForCausalLM.from_pretrained(
         source, dtype=torch.float32, attn_implementation="eager"
     )
 

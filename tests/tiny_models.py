@@ -16,6 +16,13 @@ CHAT_TEMPLATE = (
 )
 WORDS = ["yes", "no", "go", "stop", "left", "right", "up", "down", "one", "two"]
 
+_ALTERNATING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+_SHARED_KEYS = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "final_logit_softcapping": 2.0}
+_SHARED_KEYS |= {"sliding_window": 5, "layer_types": 2 * _ALTERNATING["layer_types"]}
+_PER_LAYER = {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 330}
+_GEMMA4 = {"global_head_dim": 16, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_SCALED_BY_POSITION = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 256.0, "llama_4_scaling_beta": 0.5}
+_SCALED_BY_POSITION |= {"original_max_position_embeddings": 8}
 # Windows are shorter than the prompt, and soft caps low enough to matter.
 LLM_OPTIONS = {
     "llama": {"tie_word_embeddings": True},
@@ -34,7 +41,23 @@ LLM_OPTIONS = {
     "granite": {"logits_scaling": 3.0, "embedding_multiplier": 2.0, "attention_multiplier": 0.2},
     "cohere": {"logit_scale": 0.5},
     "gpt_neox": {"hidden_dropout": 0.5},  # not in the packed table
+    "gemma3n_text": _SHARED_KEYS | _PER_LAYER | {"laurel_rank": 4, "activation_sparsity_pattern": [0.5, 0.0, 0.0, 0.0]},
+    "gemma4_text": _SHARED_KEYS | _PER_LAYER | _GEMMA4,
+    "gemma4_unified_text": _SHARED_KEYS | _GEMMA4,
+    "ministral": _ALTERNATING,
+    "ministral3": {"sliding_window": 5, "rope_parameters": _SCALED_BY_POSITION},
+    "cohere2": _ALTERNATING | {"logit_scale": 0.5},
+    "phi3": {"sliding_window": 5, "resid_pdrop": 0.5},
+    "smollm3": _ALTERNATING | {"use_sliding_window": True, "no_rope_layers": [1, 0]},
+    "olmo2": {},
+    "olmo3": _ALTERNATING,
+    "glm4": {},
+    "glm4_moe": {"n_routed_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
 }
+LONG = bool(os.environ.get("ULTRAVOX_TEST_LONG"))
+# Whole runs are slow, so by default they take one family of each kind. test_families.py checks them all.
+_KINDS = ["llama", "qwen2", "mixtral", "gemma2", "gemma3", "gemma3n_text", "gemma4_text", "phi3", "gpt_neox"]
+FAMILIES_TO_RUN = list(LLM_OPTIONS) if LONG else _KINDS
 _WAV2VEC2 = {
     "hidden_size": 16,
     "num_hidden_layers": 2,
@@ -84,7 +107,7 @@ def save_llm(folder, family="llama", seed=0, dtype=torch.float32, **options):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
     sizes |= {"num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.2, "max_position_embeddings": 2048}
     tokens = {"vocab_size": len(tokenizer()), "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": None}
-    keys = sizes | tokens | LLM_OPTIONS[family] | options
+    keys = sizes | tokens | LLM_OPTIONS.get(family, {}) | options
     if family == "gemma3":
         vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
         keys = {"text_config": keys, "vision_config": vision | {"image_size": 16, "patch_size": 8}}
@@ -95,7 +118,8 @@ def save_llm(folder, family="llama", seed=0, dtype=torch.float32, **options):
     # Sampling defaults, as instruct models have them, which must never apply unasked.
     model.generation_config.update(do_sample=True, temperature=5.0, repetition_penalty=3.0)
     for name, weight in model.named_parameters():
-        if name.endswith("bias"):  # zero biases would hide ones that are dropped
+        # Zero biases would hide ones that are dropped, and Gemma 3n's zero scale would hide its per-layer embeddings.
+        if name.endswith(("bias", "correct_output_scale")):
             torch.nn.init.normal_(weight, std=0.2)
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)

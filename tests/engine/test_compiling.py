@@ -22,7 +22,8 @@ from ultravox.runtime.ranks import Ranks
 LONG = bool(os.environ.get("ULTRAVOX_TEST_LONG"))
 CASES = {"llama": ("llama", {})}
 if LONG:
-    CASES |= {family: (family, {}) for family in (*FAMILIES, "gemma3")}
+    CASES |= {family: (family, {}) for family, entry in FAMILIES.items() if not entry.shares_keys}
+    CASES |= {"gemma3": ("gemma3", {})}
     CASES |= {"checkpointing": ("qwen2", {"gradient_checkpointing": True}), "encoder": ("llama", runs.LORA)}
 
 

@@ -47,7 +47,7 @@ def test_predictions_are_the_same_and_in_order_in_any_batch_and_under_fsdp(overf
     assert results["real_time_factor"] == pytest.approx(results["seconds"] / sum(row["duration"] for row in rows[:6]))
 
 
-@pytest.mark.parametrize("family", tiny_models.LLM_OPTIONS)
+@pytest.mark.parametrize("family", tiny_models.FAMILIES_TO_RUN)
 def test_packed_generation_gives_the_pipelines_replies(family, varied_rows, tmp_path):
     run = runs.train(tmp_path / "run", varied_rows, text_model=tiny_models.llm(family), max_steps=8)
     found = predicted(run, varied_rows, tmp_path, "--eval_max_tokens", 40, "--eval_references", "llm")

@@ -24,7 +24,7 @@ from ultravox.model.rounded_layers import RoundedLinear, round_to_integers, roun
 
 CASES = list(itertools.product(("ce", "kl"), ("none", "nf4", "qat")))
 ADAPTERS = {"text_model_lora_config": {"r": 2, "target_modules": ["q_proj", "v_proj", "down_proj"]}}
-DENSE = [family for family in tiny_models.LLM_OPTIONS if family not in ("mixtral", "qwen3_moe")]
+DENSE = [family for family in tiny_models.FAMILIES_TO_RUN if family not in ("mixtral", "qwen3_moe", "glm4_moe")]
 
 
 def options(loss, mode, rows):
@@ -210,7 +210,8 @@ def test_packing_loses_nothing_of_the_rounded_weight(bits, half_group, columns, 
 
 @pytest.mark.parametrize("family", DENSE)
 def test_exports_give_the_logits_of_training_and_keep_biases_and_embeddings(family, rows, tmp_path):
-    targets = {"text_model_lora_config": {"r": 2, "target_modules": ["dense" if family == "gpt_neox" else "v_proj"]}}
+    target = {"gpt_neox": "dense", "phi3": "qkv_proj"}.get(family, "v_proj")
+    targets = {"text_model_lora_config": {"r": 2, "target_modules": [target]}}
     for mode, flags in (("qat", {"quantize": "int4"}), ("nf4", {})):
         keys = {"text_model": tiny_models.llm(family), "quantization_config": {"mode": mode}, "max_steps": 2}
         run = runs.train(tmp_path / mode, rows, **keys, **targets)

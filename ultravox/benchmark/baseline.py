@@ -16,6 +16,7 @@ from ultravox.data.tokenization import AUDIO_ID, END_OF_TURN, TokenSequence
 from ultravox.engine.audio_packing import AudioChunk
 from ultravox.model.audio_encoders import encode_chunks
 from ultravox.model.layer_lists import repeated_layers
+from ultravox.model.llm_inputs import embedding_arguments, with_per_layer_embeddings
 from ultravox.model.ultravox_model import UltravoxModel
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.batching.batches import Example
@@ -52,7 +53,8 @@ class BaselineRoot(TrainingRoot):
             embeddings = llm.get_input_embeddings()(ids.clamp(min=0))
             if heard is not None:
                 embeddings = embeddings.masked_scatter((ids == AUDIO_ID)[..., None], heard.to(embeddings.dtype))
-            logits = llm(inputs_embeds=embeddings, attention_mask=mask, use_cache=False).logits
+            given = embedding_arguments(llm, with_per_layer_embeddings(llm, embeddings, ids.clamp(min=0)))
+            logits = llm(**given, attention_mask=mask, use_cache=False).logits
         return logits[F.pad(marks[:, 1:], (0, 1)) > 0]
 
     def forward(self, examples: list[Example], eot_weight: float) -> torch.Tensor:  # type: ignore[override]

@@ -46,6 +46,8 @@ def choose_compiling(wanted: bool | None, config: UltravoxConfig, work: Work, ra
     if wanted is False:
         return False
     reason = "the LLM is quantized" if config.text_model_quantization else None
+    if (family := packed_family(config.text_config)) and family.shares_keys:
+        reason = "this LLM's layers share their keys and values"
     if reason := reason or (_why_auto_declines(config, work, ranks) if wanted is None else None):
         log.info("Layers are not compiled: %s.", reason)
         return False

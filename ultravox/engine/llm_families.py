@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ultravox.model.backbones import TEXT_MODEL_ONLY
+
 
 def _unchanged(logits: torch.Tensor, _config: Any) -> torch.Tensor:
     return logits
@@ -30,22 +32,42 @@ def _windows_by_layer_type(config: Any) -> list[int | None]:
 
 @dataclass(frozen=True)
 class Family:
+    """With `shares_keys`, layers hand keys and values on to later ones, which compiled layers cannot do."""
+
     windows: Callable[[Any], list[int | None]]
     finish_logits: Callable[[torch.Tensor, Any], torch.Tensor] = _unchanged
     dense: bool = True
+    shares_keys: bool = False
 
 
+def _times_logit_scale(logits: torch.Tensor, config: Any) -> torch.Tensor:
+    return logits * config.logit_scale
+
+
+_GEMMA_WITH_SHARED_KEYS = Family(_windows_by_layer_type, _soft_capped, dense=False, shares_keys=True)
 FAMILIES = {
     "llama": Family(_no_windows),
     "mistral": Family(_one_window),
+    "ministral": Family(_windows_by_layer_type),
+    "ministral3": Family(_one_window),
     "mixtral": Family(_one_window, dense=False),
     "qwen2": Family(_windows_by_layer_type),
     "qwen3": Family(_windows_by_layer_type),
     "qwen3_moe": Family(_one_window, dense=False),
     "gemma2": Family(_windows_by_layer_type, _soft_capped),
     "gemma3_text": Family(_windows_by_layer_type, _soft_capped),
+    "gemma3n_text": _GEMMA_WITH_SHARED_KEYS,
+    "gemma4_text": _GEMMA_WITH_SHARED_KEYS,
+    "gemma4_unified_text": _GEMMA_WITH_SHARED_KEYS,
     "granite": Family(_no_windows, lambda logits, config: logits / config.logits_scaling),
-    "cohere": Family(_no_windows, lambda logits, config: logits * config.logit_scale),
+    "cohere": Family(_no_windows, _times_logit_scale),
+    "cohere2": Family(_windows_by_layer_type, _times_logit_scale),
+    "phi3": Family(_one_window),
+    "smollm3": Family(_windows_by_layer_type),
+    "olmo2": Family(_no_windows),
+    "olmo3": Family(_windows_by_layer_type),
+    "glm4": Family(_no_windows),
+    "glm4_moe": Family(_no_windows, dense=False),
 }
 
 
@@ -57,16 +79,17 @@ def all_packed(*text_configs: Any) -> bool:
 def packed_family(text_config: Any) -> Family | None:
     """None if the LLM needs the plain padded forward."""
     # Gemma 3 above 1B is published inside a vision-language model.
-    config = text_config.get_text_config() if text_config.model_type == "gemma3" else text_config
+    config = text_config.get_text_config() if text_config.model_type in ("gemma3", *TEXT_MODEL_ONLY) else text_config
     # These rotary types change with the longest row of the batch, which packing would alter.
     rope = str(getattr(config, "rope_parameters", ""))
-    if "dynamic" in rope or "longrope" in rope or getattr(config, "use_bidirectional_attention", False):
+    sees_ahead = getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision")
+    if "dynamic" in rope or "longrope" in rope or sees_ahead:
         return None
     return FAMILIES.get(config.model_type)
 
 
 def is_dense(text_config: Any) -> bool:
-    """Whether it is a packed family with no mixture of experts, whose shapes would depend on the tokens' values."""
+    """Whether it is a packed family whose layers are plain functions of fixed shape: no experts, and no shared keys."""
     return (family := packed_family(text_config)) is not None and family.dense
 
 

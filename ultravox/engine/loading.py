@@ -6,6 +6,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from ultravox.engine.runner import ModelRunner
+from ultravox.engine.self_check import check_forwards
 from ultravox.engine.sharded_loading import install_shards, load_shards
 from ultravox.engine.sharding import assign, shard
 from ultravox.model.audio_encoders import WHISPER
@@ -46,7 +47,7 @@ class ModelLoader:
         return model
 
     def finish(self, runner: ModelRunner, new_adapters: tuple[str, ...] = ()) -> dict[str, Any]:
-        """Shard the runner, and fill in the checkpoint's tensors, which are returned lazy and by plain name."""
+        """Shard the runner, fill in the checkpoint's tensors, and check it. They are returned lazy, by plain name."""
         loaded = {} if self._checkpoint is None else runner.model.claim_checkpoint(self._checkpoint, new_adapters)
         if self.mesh is not None:
             shard(runner, self.mesh)
@@ -54,6 +55,7 @@ class ModelLoader:
         tensors = runner.model.tensors_by_plain_name()
         for name, stored in loaded.items():
             assign(tensors[name], stored)
+        check_forwards(runner)
         return loaded
 
 

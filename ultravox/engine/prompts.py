@@ -11,7 +11,6 @@ from ultravox.data.tokenization import AUDIO_ID, LOSS, TokenSequence
 from ultravox.engine.attention import additive_mask
 from ultravox.engine.audio_packing import AudioChunk
 from ultravox.engine.fixed_shapes import has_fixed_shapes
-from ultravox.engine.llm_families import decoder_of, head_width
 from ultravox.engine.packing import pack, shared_prefixes
 from ultravox.engine.reply_attention import ContinuedAttention, PromptAttention, ReplyCache
 from ultravox.engine.runner import ModelRunner
@@ -69,9 +68,11 @@ def read_prompts(runner: ModelRunner, prompts: Prompts) -> tuple[torch.Tensor, R
     llm, model, rows = runner.model.language_model, runner.model, prompts.rows
     sequences = [TokenSequence(np.append(row, 0), np.append(np.zeros(len(row), np.int8), LOSS)) for row in rows]
     layout, segments = pack(sequences, shared_prefixes(rows), has_fixed_shapes(model.device, model.dtype))
-    layout, config = runner.place(layout), decoder_of(llm).config
-    shape = (2, layout.ids.shape[1], config.num_key_value_heads, head_width(config))
-    attentions = [PromptAttention(inner, prompts.heard.new_empty(shape)) for inner in runner.attentions(llm, layout)]
+    layout = runner.place(layout)
+    attentions = [
+        PromptAttention(inner, prompts.heard.new_empty(2, layout.ids.shape[1], *shape))
+        for inner, shape in zip(runner.attentions(llm, layout), runner.key_shapes(llm), strict=True)
+    ]
     states = runner.read(llm, layout, prompts.heard, attentions)
     return states, ReplyCache([attention.kept for attention in attentions], segments, runner.windows(llm))
 

@@ -17,6 +17,7 @@ from ultravox.engine.packed_decoder import PackedDecoder
 from ultravox.engine.packed_encoder import encode_packed_whisper
 from ultravox.engine.packing import TokenLayout
 from ultravox.model.audio_encoders import WHISPER, encode_chunks
+from ultravox.model.llm_inputs import embedding_arguments, with_per_layer_embeddings
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.model.ultravox_model import UltravoxModel
 
@@ -70,9 +71,19 @@ class ModelRunner(nn.Module):
     def is_sharded(self) -> bool:
         return hasattr(self, "reshard")
 
+    def stock_attention(self, llm: Any) -> contextlib.AbstractContextManager[None]:
+        """Inside this, `run_plain` and the LLM's own forward work, though tokens are otherwise packed."""
+        return self._decoders[llm].stock_attention() if self.packs_tokens else contextlib.nullcontext()
+
+    def stop_packing_tokens(self) -> None:
+        for decoder in self._decoders.values():
+            decoder.remove()
+        self.packs_tokens, self._decoders = False, {}
+
     def compile_layers(self) -> None:
         for decoder in self._decoders.values():
-            for layer in decoder.whole_layers:
+            family: Any = packed_family(decoder.config)
+            for layer in [] if family.shares_keys else decoder.whole_layers:
                 compile_layer(layer, joined=not self.is_sharded)  # FSDP gathers each weight into memory of its own
         for layer in self.model.audio_tower.layers if self.packer.packs else []:
             compile_layer(layer, joined=False)  # its products are large already, and add their biases for free
@@ -115,16 +126,21 @@ class ModelRunner(nn.Module):
     ) -> torch.Tensor:
         with self.model.precision_for(table := llm.get_input_embeddings()):
             embeddings = table(ids.flatten()).to(self.model.dtype)
-        return (embeddings if heard is None else embeddings.index_copy(0, audio_at, heard)).view(*ids.shape, -1)
+        embeddings = embeddings if heard is None else embeddings.index_copy(0, audio_at, heard)
+        return with_per_layer_embeddings(llm, embeddings.view(*ids.shape, -1), ids)
 
     def attentions(self, llm: Any, layout: Any) -> list[Any]:
         """What each layer attends with. `layout` is a packed one on the device."""
-        config = self._decoders[llm].config
-        windows = self.windows(llm)
-        kinds = {
-            one: attention_for(layout.segments, Reach(True, one), config, self.model.dtype) for one in set(windows)
+        kinds = list(zip(self.windows(llm), self.key_shapes(llm), strict=True))
+        made = {
+            (window, shape): attention_for(layout.segments, Reach(True, window), config, self.model.dtype)
+            for (window, shape), config in dict(zip(kinds, self._decoders[llm].layer_configs, strict=True)).items()
         }
-        return [kinds[window] for window in windows]
+        return [made[kind] for kind in kinds]
+
+    def key_shapes(self, llm: Any) -> list[tuple[int, int]]:
+        """Each layer's number of key heads, and their width."""
+        return self._decoders[llm].key_shapes
 
     def windows(self, llm: Any) -> list[int | None]:
         family: Any = packed_family(llm.config)
@@ -134,7 +150,13 @@ class ModelRunner(nn.Module):
         self, llm: Any, embeddings: torch.Tensor, positions: torch.Tensor, attentions: list[Any], wanted: Any = None
     ) -> torch.Tensor:
         with self._precision(llm):
-            return self._decoders[llm](embeddings, positions, attentions, wanted).to(self.model.dtype)
+            inputs = embedding_arguments(llm, embeddings)
+            return self._decoders[llm](inputs, positions, attentions, wanted).to(self.model.dtype)
+
+    def run_plain(self, llm: Any, embeddings: torch.Tensor) -> torch.Tensor:
+        """The logits of rows that are padded on the right."""
+        with self._precision(llm):
+            return llm(**embedding_arguments(llm, embeddings), use_cache=False).logits
 
     def _precision(self, llm: Any) -> contextlib.AbstractContextManager[Any]:
         # Asking the model each time would walk all its weights.
@@ -149,8 +171,7 @@ class ModelRunner(nn.Module):
         layout = self.place(layout)
         embeddings = self.embed(llm, layout.ids, heard, layout.audio_at)
         if not self.packs_tokens:
-            with self._precision(llm):
-                return llm(inputs_embeds=embeddings, use_cache=False).logits.flatten(0, 1)[layout.predict_at]
+            return self.run_plain(llm, embeddings).flatten(0, 1)[layout.predict_at]
         attentions = attentions or self.attentions(llm, layout)
         states = self.run_packed(llm, embeddings, layout.positions, attentions, layout.wanted)
         return states.index_select(0, layout.predict_at)

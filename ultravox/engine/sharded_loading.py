@@ -46,7 +46,7 @@ def load_shards(
     """The backbone with real buffers and its parameters on the meta device, and this rank's slice of each."""
     with torch.device("meta"):
         model = backbone.build(dtype)
-    stored = backbone.lazy_weights(stored)
+    stored = backbone.lazy_weights(stored, dtype)
     backbone.read_generation_config(model)
     packed, shards = _take_packed_layers(model, backbone, stored, mesh, device)
     placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]

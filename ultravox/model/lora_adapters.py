@@ -9,11 +9,32 @@ from .input_errors import InputError, first_line, require
 DEFAULT_ALPHA = 8
 DEFAULT_TARGETS = ("k_proj", "q_proj", "linear_k", "linear_q")
 _W2V_BERT_NAMES = {"k_proj": "linear_k", "q_proj": "linear_q"}
+# Where queries and keys come from, in LLMs that have no such pair: latent attention, then fused projections.
+_OTHER_TARGETS = (
+    ("q_b_proj", "kv_b_proj"),
+    ("q_proj", "kv_b_proj"),
+    ("qkv_proj",),
+    ("query_key_value",),
+    ("c_attn",),
+    ("Wqkv",),
+)
+# WavLM's attention reads its projections' weights and never calls them, so an adapter there would do nothing.
+_WAVLM_TARGETS = ("intermediate_dense", "output_dense")
 _PEFT_WRAPPER = "base_model.model."
 
 
 def has_lora(lora_config: dict[str, Any] | None) -> bool:
     return bool(lora_config and lora_config.get("r"))
+
+
+def default_targets(backbone: Any) -> tuple[str, ...]:
+    """For new adapters: the layers that make queries and keys. A saved model names its own, or has DEFAULT_TARGETS."""
+    if backbone.config.model_type == "wavlm":
+        return _WAVLM_TARGETS
+    names = {name.rpartition(".")[2] for name, _ in backbone.named_modules()}
+    if names >= _W2V_BERT_NAMES.keys():
+        return DEFAULT_TARGETS
+    return next((targets for targets in _OTHER_TARGETS if names.issuperset(targets)), DEFAULT_TARGETS)
 
 
 def matching_targets(backbone: nn.Module, targets: list[str], role: str) -> list[str]:

@@ -103,6 +103,19 @@ class RoundedLinear(nn.Module):
 
 
 @contextlib.contextmanager
+def left_unrounded(llm: nn.Module) -> Iterator[None]:
+    """For a pass that need not pay for rounding every weight. The layers run as they were loaded."""
+    layers = [part for part in llm.modules() if isinstance(part, RoundedLinear)]
+    for layer in layers:
+        layer._disable_adapters = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False
+
+
+@contextlib.contextmanager
 def rounding_once(llm: nn.Module) -> Iterator[None]:
     """Keep the rounded weights while a reply is generated. Sharded layers do not, as they would add up to the LLM."""
     layers = [

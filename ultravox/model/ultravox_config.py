@@ -8,6 +8,7 @@ import transformers
 from .audio_encoders import FRAMES_PER_SECOND
 from .input_errors import InputError
 from .model_files import read_backbone_config, read_config_file
+from .stored_formats import declared_quantization, is_widened
 from .wandb_artifacts import local_source
 
 FORMAT_VERSION = 1
@@ -123,6 +124,9 @@ class UltravoxConfig(transformers.PreTrainedConfig):
                 del stored[f"{side}_config"]
             elif stored[f"{side}_config"] is not None:
                 stored[f"{side}_config"].pop("_name_or_path", None)
+        if stored.get("text_config") and is_widened(declared_quantization(self.text_config)):
+            for part in (stored["text_config"], stored["text_config"].get("text_config") or {}):
+                part.pop("quantization_config", None)  # the weights beside an inline config are plain floats
         if self.default_tools is not None:
             # As text, because config.json is written with sorted keys, and their order is part of the prompt.
             stored["default_tools"] = json.dumps(self.default_tools, ensure_ascii=False)

@@ -19,6 +19,7 @@ from .backbones import backbones_of
 from .hint_decoder import HintDecoder
 from .input_errors import InputError
 from .layer_lists import quantized_linears
+from .llm_inputs import embedding_arguments, prompt_swapped_in, with_per_layer_embeddings
 from .loop_guard import LoopGuard
 from .lora_adapters import add_lora, has_lora, is_adapter, peft_name, plain_name
 from .model_files import open_weights
@@ -136,9 +137,10 @@ class UltravoxModel(transformers.PreTrainedModel):
         """
         tensors = self.tensors_by_plain_name()
         inline = tuple(backbone.attribute for backbone in backbones_of(self.config) if backbone.source is None)
-        claimed = {}
+        claimed, llm = {}, backbones_of(self.config)[1]
         for stored_name, stored in weights.items():
-            name = plain_name(stored_name)
+            if (name := llm.name_in_model(plain_name(stored_name))) is None:
+                continue
             if name not in tensors:
                 if name.startswith(inline) and not is_adapter(name):
                     continue  # transformers renamed or fused it when it loaded that backbone
@@ -226,19 +228,21 @@ class UltravoxModel(transformers.PreTrainedModel):
         table = self.get_input_embeddings()
         if self.config.audio_token_index is not None and self.config.audio_token_index >= table.weight.shape[0]:
             input_ids = input_ids.masked_fill(input_ids == self.config.audio_token_index, 0)
-        embeddings = table(input_ids.to(table.weight.device)).to(self.dtype)
+        input_ids = input_ids.to(table.weight.device)
+        embeddings = table(input_ids).to(self.dtype)
         if audio_values is None or len(audio_values) == 0:
-            return embeddings
+            return with_per_layer_embeddings(self.language_model, embeddings, input_ids)
         if audio_lens is None or audio_token_start_idx is None or audio_batch_size is None:
             raise InputError(f"Audio needs all of {', '.join(_AUDIO_INPUTS)}, as the processor returns them.")
         heard = self.hear([chunk[:, :length] for chunk, length in zip(audio_values, audio_lens.tolist(), strict=True)])
         rows = torch.repeat_interleave(audio_batch_size.flatten()).tolist()
-        embeddings = embeddings.clone()
+        embeddings, input_ids = embeddings.clone(), input_ids.clone()
         for row, start, tokens in zip(rows, audio_token_start_idx.tolist(), heard, strict=True):
             if start + len(tokens) > input_ids.shape[1]:
                 raise InputError("input_ids ends inside a clip's placeholders. Shorten the audio, not the tokens.")
             embeddings[row, start : start + len(tokens)] = tokens.to(embeddings)
-        return embeddings
+            input_ids[row, start : start + len(tokens)] = 0
+        return with_per_layer_embeddings(self.language_model, embeddings, input_ids)
 
     def _take_embeddings(self, input_ids: torch.Tensor, kwargs: dict[str, Any]) -> torch.Tensor:
         for derived in ("audio_token_len", "audio_num_chunks"):
@@ -252,7 +256,8 @@ class UltravoxModel(transformers.PreTrainedModel):
             # Left padding must not shift a row's positions.
             kwargs.setdefault("position_ids", (attention_mask.long().cumsum(-1) - 1).clamp(min=0))
         with self.precision_for(self.language_model):
-            return self.language_model(inputs_embeds=embeddings, attention_mask=attention_mask, **kwargs)
+            given = embedding_arguments(self.language_model, embeddings)
+            return self.language_model(**given, attention_mask=attention_mask, **kwargs)
 
     @torch.no_grad()
     def generate(self, input_ids: torch.Tensor, **kwargs: Any) -> Any:
@@ -268,17 +273,10 @@ class UltravoxModel(transformers.PreTrainedModel):
             kwargs["logits_processor"] = [*(kwargs.get("logits_processor") or []), guard]
         llm = self.language_model
         with self.precision_for(llm), rounding_once(llm):
-            if "inputs_embeds" in inspect.signature(llm.prepare_inputs_for_generation).parameters:
-                return llm.generate(input_ids=input_ids, inputs_embeds=embeddings, **kwargs)
-            # Others, such as Gemma 3 above 1B, generate only from ids, so the prompt's embeddings are swapped in.
-            pending = [embeddings]
-
-            def swap(_table: Any, _ids: Any, looked_up: torch.Tensor) -> torch.Tensor:
-                if not pending:
-                    return looked_up
-                return pending.pop()[:, -looked_up.shape[1] :].repeat_interleave(len(looked_up) // len(embeddings), 0)
-
-            with self.get_input_embeddings().register_forward_hook(swap):
+            given = embedding_arguments(llm, embeddings)
+            if given.keys() <= inspect.signature(llm.prepare_inputs_for_generation).parameters.keys():
+                return llm.generate(input_ids=input_ids, **given, **kwargs)
+            with prompt_swapped_in(llm, embeddings):  # as Gemma 3 above 1B, Gemma 3n and Gemma 4 need
                 return llm.generate(input_ids=input_ids, **kwargs)
 
 

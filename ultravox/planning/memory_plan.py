@@ -89,7 +89,8 @@ class MemoryPlan:
 
     def __init__(self, settings: TrainSettings, model: UltravoxModel, teacher: Any, shape: RowShape) -> None:
         self.settings, self.model, self.teacher, self.shape = settings, model, teacher, shape
-        self.text: Any = model.config.text_config.get_text_config()
+        text = model.config.text_config.get_text_config()
+        self.text: Any = text.per_layer_config[0] if text.is_heterogeneous else text  # Gemma 4's layers differ
         teachers = [teacher] if teacher else []
         self.trained, self.frozen = count(model, trained=True), count(model, *teachers, trained=False)
         self.frozen += count(model.multi_modal_projector) if settings.loss_config.teacher_hears_audio else 0
@@ -116,6 +117,7 @@ class MemoryPlan:
         head_width = getattr(text, "head_dim", None) or width // heads
         queries, keys = heads * head_width, (getattr(text, "num_key_value_heads", None) or heads) * head_width
         inner = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * width
+        inner = max(inner) if isinstance(inner, list) else inner  # Gemma 3n gives one for each layer
         inner *= getattr(text, "num_experts_per_tok", None) or 1
         # Two fp32 norm inputs; attention's query, output, and keys and values with the prefix; three MLP tensors.
         per_token = 8 * width + size * (2 * queries + 2 * keys * (1 + _PROMPT_TOKENS / self.row_tokens) + 3 * inner)

@@ -10,7 +10,7 @@ import os
 import pytest
 import torch
 
-from tests import runs, tiny_models
+from tests import published_models, runs, tiny_models
 from tests.reference import loss_and_gradients
 from ultravox.engine.llm_families import FAMILIES
 from ultravox.model.lora_adapters import plain_name
@@ -18,7 +18,7 @@ from ultravox.training.objectives import losses
 
 LR = 0.5
 SGD = {"optimizer": "sgd", "lr": LR, "lr_scheduler": "constant", "max_grad_norm": 0, "max_steps": 2, "save_steps": 1}
-CASES = list(itertools.product(tiny_models.LLM_OPTIONS, ("ce", "kl"), ("frozen", "lora"), ("cache", "live")))
+CASES = list(itertools.product(tiny_models.FAMILIES_TO_RUN, ("ce", "kl"), ("frozen", "lora"), ("cache", "live")))
 if not os.environ.get("ULTRAVOX_TEST_LONG"):
     # Every combination for Llama, and for the others three in which each choice occurs.
     SOME = {("ce", "lora", "live"), ("kl", "frozen", "cache"), ("kl", "lora", "live")}
@@ -34,12 +34,19 @@ SPECIAL = {
     "transformer_projector": {"num_projector_layers": 2, "stack_factor": 3},
     "old_projector": {"projector_ln_mid": False, "stack_factor": 3},
 }
+PUBLISHED = {
+    "fp8": lambda: {"text_model": published_models.fp8()[0]},
+    "fp8_experts": lambda: {"text_model": published_models.fp8("blocks", "qwen3_moe")[0]},
+    "mxfp4": lambda: {"text_model": published_models.mxfp4()[0]},
+    "mistral3": lambda: {"text_model": published_models.multimodal("mistral3")},
+    "gemma4": lambda: {"text_model": published_models.multimodal("gemma4"), "gradient_checkpointing": True} | runs.LORA,
+}
 
 
 def case_options(folder, family, loss, adapters, cache):
     options = {"text_model": tiny_models.llm(family), "loss_config": {"loss_function": loss}}
     if adapters == "lora":
-        targets = ["query_key_value"] if family == "gpt_neox" else ["q_proj", "k_proj", "v_proj"]
+        targets = [] if family in ("gpt_neox", "phi3") else ["q_proj", "k_proj", "v_proj"]  # theirs are fused
         options["text_model_lora_config"] = {"r": 2, "target_modules": targets}
     return options | ({"cache_dir": folder / "cache", "cache_max_gb": 1} if cache == "cache" else {})
 
@@ -92,6 +99,7 @@ def sharded_runs(varied_rows, tmp_path_factory):
     folder = tmp_path_factory.mktemp("fsdp")
     options = {"-".join(case): case_options(folder / "-".join(case), *case) for case in CASES} | SPECIAL
     options |= {name: encoder_options(name) for name in ("wav2vec2", "wav2vec2-bert")}
+    options |= {name: keys() for name, keys in PUBLISHED.items()}
     sharded = SGD | {"use_fsdp": True, "batch_size": 4}
     runs.train_on_ranks(
         [runs.flags(folder / name / "run", varied_rows, **sharded, **keys) for name, keys in options.items()]
@@ -99,7 +107,7 @@ def sharded_runs(varied_rows, tmp_path_factory):
     return folder, options
 
 
-@pytest.mark.parametrize("name", [*map("-".join, CASES), *SPECIAL, "wav2vec2", "wav2vec2-bert"])
+@pytest.mark.parametrize("name", [*map("-".join, CASES), *SPECIAL, *PUBLISHED, "wav2vec2", "wav2vec2-bert"])
 def test_fsdp_matches_the_reference(name, sharded_runs, varied_rows):
     folder, options = sharded_runs
     assert_matches_reference(folder / name / "run", varied_rows, options[name])

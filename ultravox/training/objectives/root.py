@@ -67,6 +67,8 @@ class TrainingRoot(ModelRunner):
             for part in backbone.modules():
                 if isinstance(part, nn.BatchNorm1d):
                     part.eval()  # its statistics would tie a clip to its batch
+                elif hasattr(part, "prediction_coefs"):
+                    part.eval()  # Gemma 3n would clip these weights in place, even if they are frozen or packed
 
     @contextlib.contextmanager
     def as_teacher(self) -> Iterator[Any]:

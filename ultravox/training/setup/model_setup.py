@@ -11,7 +11,7 @@ from ultravox.model.audio_encoders import check_encoder
 from ultravox.model.backbones import Backbone, backbones_of
 from ultravox.model.chat_text import read_template
 from ultravox.model.input_errors import InputError
-from ultravox.model.lora_adapters import DEFAULT_ALPHA, DEFAULT_TARGETS, has_lora
+from ultravox.model.lora_adapters import DEFAULT_ALPHA, DEFAULT_TARGETS, default_targets, has_lora
 from ultravox.model.model_files import current_revision, portable_id
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.model.ultravox_processing import UltravoxProcessor
@@ -21,7 +21,7 @@ from ultravox.training.setup.quantization import set_up_quantization
 from ultravox.training.setup.settings import LoraSettings, TrainSettings
 from ultravox.training.setup.teachers import check_vocabulary, set_up_teacher
 
-_ROLES = {"audio_model": "audio_tower", "text_model": "language_model"}
+_ROLES = ("audio_model", "text_model")
 # Each shape setting, with its name in config.json and its value in a new model.
 _SHAPE = {
     "projector_hidden_size": ("hidden_size", 4096),
@@ -64,7 +64,7 @@ def _new_config(settings: TrainSettings) -> UltravoxConfig:
     return UltravoxConfig(**values)
 
 
-def _lora_config(key: str, wanted: LoraSettings, loaded: dict[str, Any] | None) -> dict[str, Any]:
+def _lora_config(key: str, wanted: LoraSettings, loaded: dict[str, Any] | None, backbone: Backbone) -> dict[str, Any]:
     if loaded and has_lora(loaded):
         alpha, targets = loaded.get("lora_alpha", DEFAULT_ALPHA), loaded.get("target_modules") or DEFAULT_TARGETS
         _refuse_conflict(f"{key}.r", wanted.r or None, loaded["r"])
@@ -74,6 +74,9 @@ def _lora_config(key: str, wanted: LoraSettings, loaded: dict[str, Any] | None) 
     else:
         alpha = DEFAULT_ALPHA if wanted.lora_alpha is None else wanted.lora_alpha
         rank, targets = wanted.r, wanted.target_modules or DEFAULT_TARGETS
+        if rank and not wanted.target_modules:
+            with torch.device("meta"):
+                targets = default_targets(backbone.build(torch.float32))
     if wanted.r:
         wanted.lora_alpha, wanted.target_modules = alpha, list(targets)
     return {"r": rank, "lora_alpha": alpha, "target_modules": list(targets), "unfreeze_layers": wanted.unfreeze_layers}
@@ -91,11 +94,13 @@ def set_up_model(settings: TrainSettings, dtype: torch.dtype) -> ModelSetup:
         setattr(settings, key, getattr(config, key))
     set_up_quantization(settings, config, load_dir)
     teacher, new_adapters = set_up_teacher(settings, config), []
-    for role, attribute in _ROLES.items():
+    check_encoder(config)
+    for backbone in backbones_of(config):
+        role, attribute = backbone.role, backbone.attribute
         key, source = f"{role}_lora_config", getattr(config, f"{role}_id")
         if not has_lora(getattr(config, key)):
             new_adapters.append(attribute)
-        setattr(config, key, _lora_config(key, getattr(settings, key), getattr(config, key)))
+        setattr(config, key, _lora_config(key, getattr(settings, key), getattr(config, key), backbone))
         setattr(settings, role, source)
         if source and not getattr(config, f"{role}_revision"):
             setattr(config, f"{role}_revision", current_revision(source, role))
@@ -104,7 +109,6 @@ def set_up_model(settings: TrainSettings, dtype: torch.dtype) -> ModelSetup:
     settings.chat_template_kwargs = {**(config.chat_template_kwargs or {}), **settings.chat_template_kwargs}
     config.chat_template_kwargs = copy.deepcopy(settings.chat_template_kwargs)
     set_up_hints(settings.hint_config, config)
-    check_encoder(config)
     _ = backbones_of(config)[1].model_class  # refuses an LLM that is not causal
     return ModelSetup(config, load_dir, tuple(new_adapters), teacher)
 

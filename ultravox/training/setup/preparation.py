@@ -62,6 +62,17 @@ class Preparation:
     identity: dict[str, Any]
 
 
+def with_padded_rows(prepared: Preparation) -> Preparation:
+    """For a root that the self-check took off the packed forward."""
+
+    def padding(holder: Any) -> Any:
+        return dataclasses.replace(holder, collator=dataclasses.replace(holder.collator, packed=False))
+
+    runner, validator = padding(prepared.runner), prepared.validator
+    validator = validator and dataclasses.replace(validator, maker=padding(validator.maker), runner=runner)
+    return dataclasses.replace(prepared, maker=padding(prepared.maker), runner=runner, validator=validator)
+
+
 def quick_check(data_set: DataSet, maker: ExampleMaker, max_share: float) -> None:
     """Refuse a set whose sampled rows are mostly unusable, reading only text and audio headers."""
     rows, problems = data_set.sample(_QUICK_CHECK_ROWS), []

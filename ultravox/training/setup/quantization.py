@@ -15,8 +15,9 @@ from ultravox.training.setup.settings import TrainSettings
 def check_quantizable(config: UltravoxConfig, mode: str) -> list[str]:
     """The names of the layers that would be quantized."""
     require("bitsandbytes" if mode == NF4 else "torchao", f"Quantizing ({mode})")
+    (llm := backbones_of(config)[1]).check_readable()
     with torch.device("meta"):
-        return list(quantized_linears(backbones_of(config)[1].build(torch.float32)))
+        return list(quantized_linears(llm.build(torch.float32)))
 
 
 def set_up_quantization(settings: TrainSettings, config: UltravoxConfig, load_dir: str | None) -> None:

@@ -36,7 +36,7 @@ class LoraSettings:
     lora_alpha: float | None = None
     """The adapters' output is scaled by lora_alpha / r. Unset: 8, or the loaded model's."""
     target_modules: list[str] = structured()
-    """Names of the linear layers to adapt. Unset: the q and k projections, or the loaded model's."""
+    """Names of the linear layers to adapt. Unset: the family's q and k projections, or the loaded model's."""
     unfreeze_layers: list[str] = structured()
     """Regular expressions for weights that train in full, such as layers.3; '.*' is the whole backbone."""
 

@@ -1,7 +1,10 @@
 """Marks the weights that train, and gives new ones their first values."""
 
+import collections
+import logging
 import re
 import zlib
+from typing import Any
 
 import torch
 
@@ -10,11 +13,29 @@ from ultravox.model.lora_adapters import is_adapter, plain_name
 from ultravox.model.ultravox_model import UltravoxModel
 from ultravox.training.setup.settings import LoraSettings, TrainSettings
 
+log = logging.getLogger(__name__)
+
+
+def _warn_of_adapters(backbone: Any, key: str) -> None:
+    uses = collections.Counter(id(weight) for _, weight in backbone.named_parameters(remove_duplicate=False))
+    adapted = {name: layer for name, layer in backbone.named_modules() if hasattr(layer, "lora_A")}
+    for name, layer in adapted.items():
+        if uses[id(layer.base_layer.weight)] > 1:
+            log.warning(
+                "%s: the adapter on %s cannot be merged, as this model's head is tied to its embeddings. It trains, "
+                "and the run folder loads, but `export` will refuse it. Remove it from target_modules to export.",
+                *(key, name),
+            )
+    if backbone.config.model_type == "wavlm" and any(name.endswith("_proj") for name in adapted):
+        log.warning("%s: adapters on WavLM's attention have no effect. Adapt its feed-forward layers.", key)
+
 
 def _choose(backbone: torch.nn.Module, wanted: LoraSettings, key: str) -> None:
     weights = [(plain_name(name), weight) for name, weight in backbone.named_parameters(remove_duplicate=False)]
     for name, weight in weights:
         weight.requires_grad_(bool(wanted.r) and is_adapter("." + name))
+    if wanted.r:
+        _warn_of_adapters(backbone, key)
     for pattern in wanted.unfreeze_layers:
         try:
             # From the start of any part of the name; and layers.1 does not mean layers.10.
