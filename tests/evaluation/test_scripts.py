@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
+from tests.evaluation.test_evaluate import predicted
 from tests.evaluation.test_metrics import scored
+from tests.recordings import spoken_rows, write_rows
 from ultravox.evaluation.languages import _codes, language_of
 from ultravox.evaluation.match_metrics import chosen
 from ultravox.evaluation.normalisers import as_transcripts
@@ -160,3 +162,14 @@ def test_words_on_silence_are_insertions_and_are_counted(metric):
 
 def test_only_silence_matches_an_empty_reference():
     assert scored("partial_match", [("", "Thank you."), ("", "")])["partial_match"] == 1 / 2
+
+
+def test_a_row_whose_text_is_empty_is_scored_and_not_skipped(overfitted, tmp_path, log):
+    said, silent = spoken_rows(tmp_path, 2)
+    manifest = write_rows(tmp_path / "rows.jsonl", [said, silent | {"text": ""}])
+    invented = predicted(overfitted[0], manifest, tmp_path)[1]["prediction"].split()
+    results = json.loads((tmp_path / "results.json").read_text())[manifest]
+    assert (results["samples"], results["silent_rows"]) == (2, 1)
+    assert results["words_on_silence"] == len(invented) > 0
+    assert results["wer"] == len(invented) / len(said["text"].split())
+    assert "written on silent rows" in log.text
