@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .call_grammar import reply_grammar
+from .call_grammar import ANY_CALLS, CallCount, reply_grammar
 from .input_errors import InputError, first_line, require
 from .messages import Tool
 from .reply_reading import ReplyReader
@@ -30,12 +30,12 @@ def _vocabulary(reader: ReplyReader, stop_ids: tuple[int, ...]) -> Any:
 
 
 @functools.lru_cache(maxsize=64)
-def _fresh_matcher(reader: ReplyReader, stop_ids: tuple[int, ...], tools: str) -> Any:
+def _fresh_matcher(reader: ReplyReader, stop_ids: tuple[int, ...], tools: str, calls: CallCount) -> Any:
     if reader.syntax is None:
         raise InputError("constrain cannot follow the way that this chat template writes calls. Turn it off.")
     vocabulary, added = _vocabulary(reader, stop_ids), reader.chat.tokenizer.added_tokens_decoder
     special = {token.content: index for index, token in added.items() if vocabulary.is_special_token(index)}
-    grammar = reply_grammar(reader.writer, reader.syntax, json.loads(tools), special)
+    grammar = reply_grammar(reader.writer, reader.syntax, json.loads(tools), special, calls)
     matcher = require_llguidance().LLMatcher(vocabulary, grammar, log_level=0)
     if matcher.is_error():
         raise InputError(f"constrain cannot follow these tools' schemas: {matcher.get_error().splitlines()[0]}")
@@ -63,10 +63,17 @@ class CallConstraint:
     """A logits processor, for a batch whose rows have the given tools. A row with none is left free."""
 
     def __init__(
-        self, reader: ReplyReader, tools: Sequence[list[Tool] | None], stop_ids: Sequence[int], prompt_length: int = 0
+        self,
+        reader: ReplyReader,
+        tools: Sequence[list[Tool] | None],
+        stop_ids: Sequence[int],
+        prompt_length: int = 0,
+        calls: CallCount = ANY_CALLS,
     ) -> None:
         self.stop_ids, self.prompt_length = tuple(stop_ids), prompt_length
-        self.rows = [_Row(_fresh_matcher(reader, self.stop_ids, json.dumps(own))) if own else None for own in tools]
+        self.rows = [
+            _Row(_fresh_matcher(reader, self.stop_ids, json.dumps(own), calls)) if own else None for own in tools
+        ]
 
     def keep(self, places: list[int]) -> None:
         self.rows = [self.rows[place] for place in places]

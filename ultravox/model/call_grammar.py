@@ -3,9 +3,11 @@
 import functools
 import json
 import re
+from dataclasses import dataclass
 from typing import Any
 
 from .call_syntax import CALL_ID, CallSyntax, spelling, spelt_name
+from .chat_text import QUESTION
 from .input_errors import InputError
 from .messages import Tool, parameters_by_name, without_breaks
 from .reply_writing import ReplyWriter
@@ -21,6 +23,17 @@ ANY: /(?s:.*)/
 TEXT: /(?s:.+)/
 BARE: /\p{L}[^,\s]*( [^,\s]+)*/ & ~/true|false|null/
 """
+
+
+@dataclass(frozen=True)
+class CallCount:
+    """How many calls a reply may make. Each bound is 0 or 1, and `most` may be None for any number."""
+
+    least: int = 0
+    most: int | None = None
+
+
+ANY_CALLS = CallCount()
 
 
 def _quoted(text: str) -> str:
@@ -192,26 +205,36 @@ class _Grammar:
             reason = error if isinstance(error, InputError) else "it is not a valid JSON schema"
             raise InputError(f"constrain cannot follow the schema of the tool {name}: {reason}.") from error
 
-    def reply(self, tools: list[Tool]) -> str:
+    def _thinks_first(self) -> bool:
+        chat = self.writer.chat
+        return bool(chat.template_kwargs["enable_thinking"]) or chat.reasoning.is_open(chat.render([QUESTION]))
+
+    def reply(self, tools: list[Tool], calls: CallCount) -> str:
         syntax, block = self.syntax, self.writer.chat.reasoning
-        call = self._define(" | ".join(self.call(*tool) for tool in parameters_by_name(tools).items()))
-        later = "" if syntax.next_call is None else f"({self.literal(syntax.next_call)} {call})*"
         trigger = self._token.split(syntax.trigger)[0] or self._token.split(syntax.trigger)[1]
+        around_words = self._token.findall(block.opening + block.closing + self.writer.words_opening)
+        markers = " | ".join(map(self.literal, dict.fromkeys(around_words)))
+        before = f'(ANY ("\\n" | {_quoted(block.closing)}))?{self._gap}' if syntax.bare else "ANY"
+        if calls.most == 0:
+            words = "TEXT" if trigger in self.special else f"TEXT & ~({before} {_quoted(trigger)} ANY)"
+            words = self._define(words, "TERMINAL")
+            return (f"({words}? ({markers}))* " if markers else "") + f"{words}?"
+        call = self._define(" | ".join(self.call(*tool) for tool in parameters_by_name(tools).items()))
+        later = "" if syntax.next_call is None or calls.most == 1 else f"({self.literal(syntax.next_call)} {call})*"
+        rest = f"{self.literal(syntax.opening.removeprefix(trigger))} {call} {later} {self.literal(syntax.closing)}"
+        if calls.least and not self._thinks_first():  # a model that would rather talk might never come to the call
+            return (self._gap if syntax.bare else r"/[ \n]{1,2}/?") + f" {self.literal(trigger)} {rest}"
         if trigger in self.special:
             lead = f"TEXT? {self.literal(trigger)}"
         else:
-            before = f'(ANY ("\\n" | {_quoted(block.closing)}))?{self._gap}' if syntax.bare else "ANY"
             lead = self._define(self._define(f"{before} {_quoted(trigger)}", "TERMINAL"), suffix="[lazy]")
-        calls = (
-            f"{lead} {self.literal(syntax.opening.removeprefix(trigger))} {call} {later} {self.literal(syntax.closing)}"
-        )
-        around_words = self._token.findall(block.opening + block.closing + self.writer.words_opening)
-        markers = " | ".join(map(self.literal, dict.fromkeys(around_words)))
-        return (f"(TEXT? ({markers}))* " if markers else "") + f"(TEXT? | {calls})"
+        return (f"(TEXT? ({markers}))* " if markers else "") + f"({'' if calls.least else 'TEXT? | '}{lead} {rest})"
 
 
-def reply_grammar(writer: ReplyWriter, syntax: CallSyntax, tools: list[Tool], special: dict[str, int]) -> str:
+def reply_grammar(
+    writer: ReplyWriter, syntax: CallSyntax, tools: list[Tool], special: dict[str, int], calls: CallCount
+) -> str:
     grammar = _Grammar(writer, syntax, special)
-    start = grammar.reply(tools)
+    start = grammar.reply(tools, calls)
     # Forcing would admit one tokenization of fixed text, which need not be the one that was trained.
     return "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *grammar.lines]) + _TERMINALS
