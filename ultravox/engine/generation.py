@@ -46,7 +46,7 @@ def _left_padded(prompts: Prompts) -> tuple[np.ndarray, np.ndarray]:
     return ids, np.arange(lengths.max(), 0, -1) <= lengths[:, None]
 
 
-def _as_text(ids: np.ndarray) -> torch.Tensor:
+def as_text(ids: np.ndarray) -> torch.Tensor:
     """A clip's places repeat the prompt's last token, so that a repetition penalty finds no new one there."""
     return torch.from_numpy(np.where(ids == AUDIO_ID, ids[:, -1:], ids).clip(min=0))
 
@@ -59,7 +59,7 @@ def _generate_packed(
         states, cache = read_on(runner, prompts, dialogue.memory.cache, known)
     else:
         states, cache = read_prompts(runner, prompts)
-    scores, written = runner.head(llm)(states), runner.place(_as_text(_left_padded(prompts)[0]))
+    scores, written = runner.head(llm)(states), runner.place(as_text(_left_padded(prompts)[0]))
     stops, chooser = set(model.stop_ids), TokenChooser(decoding, model, scores.device, written.shape[1])
     replayed = scores.is_cuda and runner.is_compiled and not runner.is_sharded and is_dense(llm.config)
     plain_step = functools.partial(_step, runner, cache)
@@ -101,27 +101,32 @@ def _wound_back(memory: Memory, row: np.ndarray) -> Any:
     return cache
 
 
-def _generate_padded(
-    runner: ModelRunner, lockstep: Ranks | None, prompts: Prompts, decoding: Decoding, dialogue: Dialogue | None
-) -> list[list[int]]:
-    """For an LLM outside the packed families, whose cache only transformers knows."""
-    model, (ids, real) = runner.model, _left_padded(prompts)
-    options: dict[str, Any] = {"max_new_tokens": decoding.max_new_tokens, "synced_gpus": lockstep is not None}
-    if dialogue:
-        options["cache"] = _wound_back(dialogue.memory, ids[0])
-        options["stopping_criteria"] = [lambda written, *_, **__: dialogue.listener(int(written[0, -1]))]
-    output = model.generate_from(
-        runner.place(_as_text(ids)),
+def run_padded(runner: ModelRunner, prompts: Prompts, chooser: Any, **options: Any) -> Any:
+    """transformers' `generate`, for an LLM outside the packed families, whose cache only transformers knows."""
+    ids, real = _left_padded(prompts)
+    return runner.model.generate_from(
+        runner.place(as_text(ids)),
         embed(runner, ids, prompts.heard),
         attention_mask=runner.place(torch.from_numpy(real).long()),
-        logits_processor=[TokenChooser(decoding, model, model.device, ids.shape[1])],
+        logits_processor=[chooser],
         loop_guard_tokens=0,
         return_dict_in_generate=True,
         **options,
     )
+
+
+def _generate_padded(
+    runner: ModelRunner, lockstep: Ranks | None, prompts: Prompts, decoding: Decoding, dialogue: Dialogue | None
+) -> list[list[int]]:
+    model, length = runner.model, max(map(len, prompts.rows))
+    options: dict[str, Any] = {"max_new_tokens": decoding.max_new_tokens, "synced_gpus": lockstep is not None}
+    if dialogue:
+        options["cache"] = _wound_back(dialogue.memory, prompts.rows[0])
+        options["stopping_criteria"] = [lambda written, *_, **__: dialogue.listener(int(written[0, -1]))]
+    output = run_padded(runner, prompts, TokenChooser(decoding, model, model.device, length), **options)
     if dialogue:
         dialogue.memory.cache = output.cache
-    return output.sequences[:, ids.shape[1] :].tolist()
+    return output.sequences[:, length:].tolist()
 
 
 @torch.no_grad()

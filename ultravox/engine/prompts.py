@@ -8,11 +8,10 @@ import numpy as np
 import torch
 
 from ultravox.data.tokenization import AUDIO_ID, LOSS, TokenSequence
-from ultravox.engine.attention import additive_mask
 from ultravox.engine.audio_packing import AudioChunk
 from ultravox.engine.fixed_shapes import has_fixed_shapes
 from ultravox.engine.packing import pack, shared_prefixes
-from ultravox.engine.reply_attention import ContinuedAttention, PromptAttention, ReplyCache
+from ultravox.engine.reply_attention import ContinuedAttention, PromptAttention, ReplyCache, causal_masks
 from ultravox.engine.runner import ModelRunner
 from ultravox.engine.segments import Segment
 
@@ -56,7 +55,7 @@ def hear(runner: ModelRunner, chunks: list[AudioChunk]) -> torch.Tensor:
     return runner.hear(runner.stacked_frames(audio), audio)
 
 
-def embed(runner: ModelRunner, ids: np.ndarray, heard: torch.Tensor) -> torch.Tensor:
+def embed(runner: ModelRunner, ids: np.ndarray, heard: torch.Tensor | None) -> torch.Tensor:
     places, audio_at = (
         runner.place(torch.from_numpy(one)) for one in (ids.clip(min=0), np.flatnonzero(ids == AUDIO_ID))
     )
@@ -81,13 +80,11 @@ def read_on(runner: ModelRunner, prompts: Prompts, earlier: ReplyCache, known: i
     """The same for one row, whose first `known` tokens are in the `earlier` cache."""
     llm, (row,) = runner.model.language_model, prompts.rows
     embeddings, columns = embed(runner, row[None], prompts.heard)[:, known:], runner.place(torch.arange(len(row)))
-    distance, windows = columns[known:, None] - columns, runner.windows(llm)
-    masks = {
-        one: additive_mask((distance >= 0) & (distance < (one or len(row))), embeddings.dtype) for one in set(windows)
-    }
+    windows = runner.windows(llm)
+    masks = causal_masks(columns[known:], len(row), windows, embeddings.dtype)
     attentions = [
-        ContinuedAttention(kept.to(embeddings.dtype), masks[window])
-        for kept, window in zip(earlier.first_tokens(known, len(row)), windows, strict=True)
+        ContinuedAttention(kept.to(embeddings.dtype), mask)
+        for kept, mask in zip(earlier.first_tokens(known, len(row)), masks, strict=True)
     ]
     states = runner.run_packed(llm, embeddings, columns[None, known:], attentions)[-1:]
     return states, ReplyCache([attention.kept for attention in attentions], [Segment(0, len(row))], windows)

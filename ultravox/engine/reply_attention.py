@@ -15,6 +15,20 @@ _COLUMN_STEP = {"cuda": 256}
 _SMALL_COLUMN_STEP = 32
 
 
+def cache_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """A CPU plans a 16-bit kernel for each shape, and a cache's shapes keep changing."""
+    return torch.float32 if device.type == "cpu" else dtype
+
+
+def causal_masks(
+    positions: torch.Tensor, length: int, windows: list[int | None], dtype: torch.dtype
+) -> list[torch.Tensor]:
+    """For each layer, (positions, length): which of a row's first tokens a token at each position sees."""
+    distance = positions[:, None] - torch.arange(length, device=positions.device)
+    masks = {one: additive_mask((distance >= 0) & (distance < (one or length)), dtype) for one in set(windows)}
+    return [masks[window] for window in windows]
+
+
 @dataclass(frozen=True)
 class PromptAttention:
     """Attends as `inner` does, and leaves the keys and values in `kept`."""
@@ -53,12 +67,15 @@ class ReplyAttention:
     column: torch.Tensor  # (1,)
     column_mask: torch.Tensor  # (rows, 1, 1, columns)
 
+    def write(self, stored: torch.Tensor, new: torch.Tensor) -> None:
+        stored.index_copy_(2, self.column, new[:, :, None])
+
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, cap: float | None
     ) -> torch.Tensor:
         keys, values = self.stored_keys, self.stored_values
-        keys.index_copy_(2, self.column, key[:, :, None].to(keys.dtype))
-        values.index_copy_(2, self.column, value[:, :, None].to(keys.dtype))
+        self.write(keys, key.to(keys.dtype))
+        self.write(values, value.to(keys.dtype))
         # The query heads that share a key head pose as its tokens.
         query = query.unflatten(1, (keys.shape[1], -1)).to(keys.dtype)
         return masked_attention(query, keys, values, self.column_mask, scale, cap).flatten(1, 2).to(value.dtype)
@@ -75,8 +92,7 @@ class ReplyCache:
         sources = torch.from_numpy(np.stack([np.pad(row, (self.used - len(row), room)) for row in keys]))
         self.padding = torch.tensor([self.used - len(row) for row in keys], device=sample.device)
         self.column = torch.tensor([self.used], device=sample.device)
-        # A CPU plans a 16-bit kernel for each shape, and these shapes keep changing.
-        dtype, sources = torch.float32 if sample.is_cpu else sample.dtype, sources.to(sample.device)
+        dtype, sources = cache_dtype(sample.device, sample.dtype), sources.to(sample.device)
         self.stored = [[part.to(dtype)[sources].transpose(1, 2).contiguous() for part in layer] for layer in kept]
 
     def first_tokens(self, count: int, length: int) -> list[torch.Tensor]:
