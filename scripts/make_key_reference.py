@@ -8,10 +8,11 @@ from typing import Any
 from simple_parsing.docstring import get_attribute_docstring
 
 from ultravox.evaluation.settings import EvaluateSettings
-from ultravox.inference.settings import DemoSettings, InferSettings
+from ultravox.inference.settings import InferSettings
 from ultravox.plan import PlanSettings
 from ultravox.preparing.settings import TASKS
 from ultravox.publishing.settings import ExportSettings
+from ultravox.serving.settings import DemoSettings, ServeSettings
 from ultravox.training.setup.settings import TrainSettings
 
 PAGE = Path(__file__).parents[1] / "docs" / "keys.md"
@@ -40,10 +41,11 @@ def _rows(settings: Any, prefix: str, groups_seen: dict[type, str]) -> list[str]
 
 
 def render() -> str:
-    commands = {"train": TrainSettings, "evaluate": EvaluateSettings, "infer": InferSettings, "demo": DemoSettings}
+    commands = {"train": TrainSettings, "evaluate": EvaluateSettings, "infer": InferSettings}
     tables = {name: _rows(settings(), "", {}) for name, settings in (commands | {"export": ExportSettings}).items()}
     tables["plan (beside train's)"] = [row for row in _rows(PlanSettings(), "", {}) if row not in tables["train"]]
-    tables["demo (beside infer's)"] = [row for row in tables.pop("demo") if row not in tables["infer"]]
+    for name, settings in {"serve": ServeSettings(), "demo": DemoSettings()}.items():
+        tables[f"{name} (beside infer's)"] = [row for row in _rows(settings, "", {}) if row not in tables["infer"]]
     tables |= {f"prepare {task}": _rows(settings(), "", {}) for task, settings in TASKS.items()}
     check = [row for row in tables.pop("prepare check") if row not in tables["train"]]
     tables["prepare check (beside train's)"] = check

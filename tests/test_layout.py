@@ -7,9 +7,9 @@ from tests.runs import ROOT
 PACKAGE = ROOT / "ultravox"
 # A module imports from its own line and later ones.
 ORDER = [
-    {"__init__", "__main__", "train", "evaluate", "infer", "export", "prepare", "plan", "bench", "demo"},
+    {"__init__", "__main__", "train", "evaluate", "infer", "export", "prepare", "plan", "bench", "demo", "serve"},
     {"api"},
-    {"benchmark", "publishing", "preparing", "planning"},
+    {"benchmark", "publishing", "preparing", "planning", "serving"},
     {"training"},
     {"evaluation"},
     {"inference"},

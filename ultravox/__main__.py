@@ -8,7 +8,7 @@ from ultravox.cli.terminal import run_command
 from ultravox.cli.typed_values import suggestion
 from ultravox.model.input_errors import InputError
 
-COMMANDS = ("train", "evaluate", "infer", "export", "prepare", "plan", "bench", "demo")
+COMMANDS = ("train", "evaluate", "infer", "export", "prepare", "plan", "bench", "demo", "serve")
 
 
 def dispatch(argv: Sequence[str]) -> int | None:

@@ -5,20 +5,18 @@ from collections.abc import Sequence
 
 from ultravox.cli.layered_settings import parse_settings
 from ultravox.cli.terminal import heavy_imports, run_command
-from ultravox.inference.settings import DemoSettings
-from ultravox.model.input_errors import InputError
+from ultravox.serving.listening import listen
+from ultravox.serving.settings import LOOPBACK, DemoSettings
 
 
 def main(argv: Sequence[str]) -> None:
     settings = parse_settings(DemoSettings, argv, "ultravox demo", __doc__)
     settings.check()
-    if not 0 < settings.port < 65536:
-        raise InputError(f"port must be from 1 to 65535, not {settings.port}.")
+    with listen(LOOPBACK, settings.port, "demo") as listener:
+        with heavy_imports():
+            from ultravox.serving.running import serve
 
-    with heavy_imports():
-        from ultravox.inference.web_page import serve
-
-    serve(settings)
+        serve(settings, listener, with_page=True)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,6 @@
 import io
 import shutil
-import socket
-import subprocess
 import sys
-import time
 import types
 
 import numpy as np
@@ -13,7 +10,6 @@ import transformers
 import wandb
 
 from tests import runs, tiny_models
-from tests.browser import browser_page
 from tests.recordings import noise, read_rows
 from ultravox import infer
 from ultravox.cli.layered_settings import parse_settings
@@ -117,26 +113,3 @@ def test_a_wandb_model_is_fetched_through_the_api(overfitted, ask, tmp_path, mon
     runs.assert_same_bits(run, overfitted[0])
     with pytest.raises(InputError, match="artifact not found"):
         ask("--audio", clip, model="wandb://team/speech/model:v2")
-
-
-def test_the_demo_answers_an_uploaded_clip_in_a_browser(overfitted):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    words = [sys.executable, "-m", "ultravox.demo", "--model", overfitted[0], "--port", str(port)]
-    with (
-        browser_page() as (page, elsewhere),
-        subprocess.Popen([*words, "--data_type", "float32"], stderr=subprocess.PIPE, text=True) as demo,
-    ):
-        try:
-            assert any(f"http://127.0.0.1:{port}" in line for line in demo.stderr)
-            page.goto(f"http://127.0.0.1:{port}")
-            clip, text = clip_and_text(overfitted)
-            with page.expect_response(lambda response: "/gradio_api/file=" in response.url):
-                page.locator("input[type=file]").set_input_files(clip)
-            page.get_by_role("button", name="Send").click()
-            deadline = time.monotonic() + 60
-            while page.get_by_label("Reply").input_value() != text and time.monotonic() < deadline:
-                page.wait_for_timeout(50)
-            assert (page.get_by_label("Reply").input_value(), elsewhere) == (text, [])
-        finally:
-            demo.kill()

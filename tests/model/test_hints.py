@@ -10,9 +10,13 @@ from hypothesis import strategies as st
 
 from tests import runs
 from tests.recordings import noise, read_rows, write_rows
+from tests.serving.servers import audio, serving, user, wav
 from ultravox import UltravoxModel, UltravoxProcessor, api
+from ultravox.engine.decoding import Decoding
 from ultravox.engine.listening import listen, prompt_ids
 from ultravox.engine.loading import load_runner
+from ultravox.inference.chat_session import ChatSession
+from ultravox.inference.responder import Request, Responder
 from ultravox.model.audio_encoders import encode_chunks
 from ultravox.model.chat_text import AUDIO_ID
 from ultravox.model.hint_decoder import HintDecoder
@@ -221,3 +225,16 @@ def test_drawn_hot_words_are_rare_and_some_are_not_said(seed, distractors):
     assert max(len(set(terms) - {"Name7"}) for terms in draws) <= distractors
     assert sum("Name7" in terms for terms in draws) > 10
     assert not distractors or any(set(terms) - {"Name7"} for terms in draws)
+
+
+def test_infer_and_the_server_read_the_hints_and_hot_words_that_evaluate_reads(trained, loaded, spoken):
+    clip, turns = samples(read_rows(spoken)[0]), [{"role": "user", "content": DEFAULT_PROMPT}]
+    asked, found = user(audio(wav(clip, "FLOAT"))), set()
+    with serving(trained) as server:
+        for terms, hints in [([], True), (["Kytchen"], True), ([], False)]:
+            (wanted,) = Responder(*loaded, Decoding(6), hints=hints)([Request(turns, [clip], hot_words=terms)])
+            session = ChatSession(*loaded, hot_words=terms, hints=hints)
+            assert "".join(session.reply(None, [clip], max_new_tokens=6)) == wanted.text
+            assert server.words(asked, max_tokens=6, extra_body={"hot_words": terms, "hints": hints}) == wanted.text
+            found.add(wanted.text)
+    assert len(found) == 3

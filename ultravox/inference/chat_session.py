@@ -11,14 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ultravox.data.tokenization import AUDIO_ID
 from ultravox.engine.decoding import Decoding
 from ultravox.engine.generation import Dialogue, generate
+from ultravox.engine.listening import HeardClip, joined_vectors, listen, prompt_ids
 from ultravox.engine.loading import load_runner
-from ultravox.engine.prompts import Memory, Prompts, hear
+from ultravox.engine.prompts import Memory, Prompts
 from ultravox.engine.runner import ModelRunner
 from ultravox.inference.settings import ReplySettings
 from ultravox.model.call_constraint import CallConstraint
+from ultravox.model.call_grammar import ANY_CALLS, CallCount
+from ultravox.model.hints import read_hot_words, uses_hints
 from ultravox.model.input_errors import InputError
 from ultravox.model.messages import Message, Tool, check_placeholders, count_placeholders, read_message, read_tools
 from ultravox.model.reply_reading import Reply
@@ -36,6 +38,24 @@ def load_model(source: str, device: str, data_type: str) -> tuple[ModelRunner, U
     return load_runner(processor.config, source, torch.device(place)), processor
 
 
+def decoding_of(
+    processor: UltravoxProcessor,
+    stop_ids: list[int],
+    tools: list[Tool] | None,
+    given: dict[str, Any],
+    seed: int,
+    calls: CallCount = ANY_CALLS,
+) -> Decoding:
+    """For one reply. `given` is as `ReplySettings.generation_options`, where None leaves the model's own way."""
+    own = {name: getattr(processor.config, name) for name in ("constrain", "loop_guard_tokens")}
+    options: dict[str, Any] = own | {"max_new_tokens": 256, "temperature": 1.0} | sampling_options(given)
+    if not options.pop("do_sample", False):
+        options["temperature"] = 0.0
+    if options.pop("constrain") or calls != ANY_CALLS:
+        options["constraint"] = CallConstraint(processor.replies, [tools], stop_ids, calls=calls)
+    return Decoding(**options, seeds=((seed,),))
+
+
 def _with_json_calls(reply: Reply) -> str:
     calls = (json.dumps(call["function"], ensure_ascii=False) for call in reply.calls)
     return "\n".join(filter(None, [reply.words, *calls]))
@@ -50,36 +70,30 @@ class ChatSession:
         processor: UltravoxProcessor,
         system_prompt: str | None = None,
         tools: list[Tool] | None = None,
+        hot_words: list[str] | None = None,
+        hints: bool | None = None,
     ) -> None:
         self.runner, self.model, self.processor = runner, runner.model, processor
         system_prompt = self.model.config.default_system_prompt if system_prompt is None else system_prompt
         self.turns: list[Message] = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self.tools = with_defaults(self.model.config, [], tools)[1]
-        self._system_prompt = system_prompt or ""
+        self.system_prompt = system_prompt or ""
+        self.hot_words, self.hints = read_hot_words(hot_words), uses_hints(self.model.config, hints)
         self.last_reply: Reply | None = None
-        self._heard: list[torch.Tensor] = []
+        self._heard: list[HeardClip] = []
         self._memory = Memory()
 
     def anew(self) -> "ChatSession":
-        return ChatSession(self.runner, self.processor, self._system_prompt, self.tools or [])
+        return ChatSession(
+            self.runner, self.processor, self.system_prompt, self.tools or [], self.hot_words, self.hints
+        )
 
-    def _prompts(self, text: str, heard: list[torch.Tensor]) -> Prompts:
-        ids, *pieces = self.processor.chat.encode_around_audio(text)
-        for clip, piece in zip(heard, pieces, strict=True):
-            ids += [AUDIO_ID] * len(clip) + piece
+    def _prompts(self, text: str, heard: list[HeardClip]) -> Prompts:
+        ids = prompt_ids(self.processor, text, heard)
         limit = self.model.config.context_length
         if limit and len(ids) >= limit:
             raise InputError(f"The conversation has {len(ids)} tokens, and the LLM takes {limit}. Start a new one.")
-        return Prompts([np.array(ids)], torch.cat(heard) if heard else hear(self.runner, []))
-
-    def _decoding(self, given: dict[str, Any]) -> Decoding:
-        own = {name: getattr(self.model.config, name) for name in ("constrain", "loop_guard_tokens")}
-        options: dict[str, Any] = own | {"max_new_tokens": 256, "temperature": 1.0} | sampling_options(given)
-        if not options.pop("do_sample", False):
-            options["temperature"] = 0.0
-        if options.pop("constrain"):
-            options["constraint"] = CallConstraint(self.processor.replies, [self.tools], self.model.stop_ids)
-        return Decoding(**options, seeds=((int(torch.randint(2**62, ())),),))
+        return Prompts([ids], joined_vectors(self.runner, heard))
 
     def reply(
         self, content: str | None, waveforms: list[np.ndarray], role: str = "user", **given: Any
@@ -93,9 +107,11 @@ class ChatSession:
         turn, reader = read_message({"role": role, "content": content}), self.processor.replies
         check_placeholders(count_placeholders([turn]), len(waveforms))
         prompt = reader.prompt([*self.turns, turn], self.tools)
-        clips = (self.runner.packer.chunks(self.processor, waveform) for waveform in waveforms)
-        heard = [*self._heard, *(hear(self.runner, chunks) for chunks in clips)]
-        prompts, decoding = self._prompts(prompt.text, heard), self._decoding(given)
+        heard = self._heard + listen(
+            self.runner, self.processor, waveforms, [self.hot_words] * len(waveforms), self.hints
+        )
+        prompts = self._prompts(prompt.text, heard)
+        decoding = decoding_of(self.processor, self.model.stop_ids, self.tools, given, int(torch.randint(2**62, ())))
         memory, self._memory = self._memory, Memory()
         tokens: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         abandoned = threading.Event()
@@ -135,8 +151,9 @@ def _tools(given: str) -> list[Tool]:
 
 def open_session(settings: ReplySettings) -> ChatSession:
     tools = None if settings.tools is None else _tools(settings.tools)
+    hot_words = read_hot_words("\n".join(settings.hot_words))
     runner, processor = load_model(settings.model, settings.device, settings.data_type)
-    session = ChatSession(runner, processor, settings.system_prompt, tools)
+    session = ChatSession(runner, processor, settings.system_prompt, tools, hot_words, settings.hints)
     if settings.constrain and not session.tools:
         raise InputError("constrain holds calls to their tools' schemas, and there are none. Give --tools.")
     return session

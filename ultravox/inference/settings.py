@@ -1,4 +1,4 @@
-"""The options of `infer` and `demo`. The docstrings are the text of `--help`."""
+"""The options of `infer`, and those that `serve` and `demo` share with it. The docstrings are the text of `--help`."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +19,10 @@ class ReplySettings:
     """A system message to put first; '' for none. Unset: the one that the model was trained with."""
     tools: str | None = None
     """The tools to offer, in OpenAI's form: a JSON file or a JSON list. Unset: those that it was trained with."""
+    hot_words: list[str] = field(default_factory=list)
+    """Names and terms that the clips may hold, so that they are spelt this way."""
+    hints: bool | None = None
+    """Let the model read Whisper's transcript of each clip. Unset: if it was trained to."""
     max_new_tokens: int = 256
     """The longest reply."""
     temperature: float | None = None
@@ -84,11 +88,3 @@ class InferSettings(ReplySettings):
             raise InputError(f"--end must be after --start, and {self.end:g} is not after {self.start:g}.")
         if (self.start or self.end or (self.channel is not None and not self.chat)) and not self.audio:
             raise InputError("--start, --end and --channel choose a part of --audio, which is not given.")
-
-
-@dataclass
-class DemoSettings(ReplySettings):
-    """The page to serve."""
-
-    port: int = 7860
-    """The port on 127.0.0.1."""

@@ -1,0 +1,23 @@
+"""Serve a model through OpenAI's API: chat completions with audio, and transcriptions."""
+
+import sys
+from collections.abc import Sequence
+
+from ultravox.cli.layered_settings import parse_settings
+from ultravox.cli.terminal import heavy_imports, run_command
+from ultravox.serving.listening import listen
+from ultravox.serving.settings import ServeSettings
+
+
+def main(argv: Sequence[str]) -> None:
+    settings = parse_settings(ServeSettings, argv, "ultravox serve", __doc__)
+    settings.check()
+    with listen(settings.host, settings.port, "serve") as listener:
+        with heavy_imports():
+            from ultravox.serving.running import serve
+
+        serve(settings, listener, settings.key)
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(main))

@@ -1,0 +1,73 @@
+"""The options of `serve` and `demo`. The docstrings are the text of `--help`."""
+
+import os
+from dataclasses import dataclass, field
+
+from ultravox.cli.typed_values import KEEPS_EMPTY
+from ultravox.cli.value_checks import at_least
+from ultravox.inference.settings import ReplySettings
+from ultravox.model.input_errors import InputError
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass
+class ServerSettings(ReplySettings):
+    """What `serve` and `demo` share. The options of a reply are defaults, which a request may override."""
+
+    port: int = 8000
+    """The port. 0 takes a free one, which the log names."""
+    max_body_mb: float = 32
+    """The largest request, in MiB."""
+    max_audio_duration_secs: float = 300
+    """The most audio in one request, all its clips together."""
+    max_context_tokens: int = 8192
+    """The most tokens in a prompt and its reply, if the LLM takes so many. As many of recent prompts are kept."""
+    max_running: int = 16
+    """The most requests that are answered at once."""
+    max_waiting: int = 64
+    """The most requests that wait for a place among those. More are refused with status 429."""
+
+    def check(self) -> None:
+        super().check()
+        if not 0 <= self.port < 65536:
+            raise InputError(f"port must be from 0 to 65535, not {self.port}.")
+        at_least(0.001, self, "max_body_mb", "max_audio_duration_secs")
+        at_least(1, self, "max_context_tokens", "max_running")
+        at_least(0, self, "max_waiting")
+
+
+@dataclass
+class ServeSettings(ServerSettings):
+    """Where to listen, and who may call."""
+
+    host: str = LOOPBACK
+    """The address to listen on. 0.0.0.0 lets other machines call."""
+    api_key: str | None = field(default=None, metadata={KEEPS_EMPTY: True})
+    """The key that callers must send as a bearer token. Unset: ULTRAVOX_API_KEY, or none is needed."""
+
+    @property
+    def key(self) -> str | None:
+        return os.environ.get("ULTRAVOX_API_KEY") if self.api_key is None else self.api_key
+
+    def check(self) -> None:
+        super().check()
+        # Each is what an unset shell variable gives, and would let in more callers than was meant.
+        if not self.host.strip():
+            raise InputError("host is empty. Give an address, such as 127.0.0.1 or 0.0.0.0.")
+        if self.key is not None and not self.key.strip():
+            raise InputError("api_key or ULTRAVOX_API_KEY is empty. Give a key, or leave it out to need none.")
+
+
+@dataclass
+class DemoSettings(ServerSettings):
+    """The page to serve. It sends the whole conversation with each turn, so its limits are on that."""
+
+    port: int = 7860
+    """The port on 127.0.0.1. 0 takes a free one, which the log names."""
+    max_body_mb: float = 300
+    """The largest conversation, in MiB."""
+    max_audio_duration_secs: float = 3600
+    """The most audio in a conversation."""
+    max_running: int = 2
+    """The most replies that are written at once."""
