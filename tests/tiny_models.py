@@ -121,6 +121,9 @@ def save_llm(folder, family="llama", seed=0, dtype=torch.float32, **options):
         # Zero biases would hide ones that are dropped, and Gemma 3n's zero scale would hide its per-layer embeddings.
         if name.endswith(("bias", "correct_output_scale")):
             torch.nn.init.normal_(weight, std=0.2)
+    for name, stored in model.named_buffers():
+        if name.endswith("layer_scalar"):  # Gemma 4's, which a loader of parameters alone would leave at 1
+            stored.uniform_(0.5, 1.5)
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)

@@ -99,6 +99,26 @@ def test_ranks_leave_the_packed_forward_together(rows, tmp_path):
     assert runs.figures(tmp_path / "ddp") == pytest.approx(wanted, rel=1e-4)
 
 
+@pytest.mark.skipif(not tiny_models.LONG, reason="ULTRAVOX_TEST_LONG is not set")
+def test_sharded_runs_raise_no_alarm_in_16_bits_or_quantized(rows, tmp_path, capfd):
+    fp8, gemma4 = published_models.fp8()[0], published_models.multimodal("gemma4")
+    cases = [
+        {"text_model": fp8, "quantization_config": {"mode": "nf4"}},
+        {"text_model": gemma4, "quantization_config": {"mode": "qat"}},
+        {"text_model": gemma4, "data_type": "bfloat16"},
+        {"text_model": published_models.multimodal("gemma3n"), "quantization_config": {"mode": "nf4"}},
+    ]
+    cases = [keys | runs.LORA | {"max_steps": 1, "gradient_checkpointing": True} for keys in cases]
+    runs.train_on_ranks(
+        [runs.flags(tmp_path / str(n), rows, use_fsdp=True, batch_size=4, **keys) for n, keys in enumerate(cases)]
+    )
+    said = capfd.readouterr().err
+    assert "FSDP" in said and "Self-check" not in said
+    for n, keys in enumerate(cases):
+        wanted = runs.figures(runs.train(tmp_path / f"{n}-whole", rows, **keys))
+        assert runs.figures(tmp_path / str(n)) == pytest.approx(wanted, rel=0.02 if "data_type" in keys else 1e-4)
+
+
 @pytest.mark.parametrize("family", tiny_models.FAMILIES_TO_RUN)
 def test_rounding_raises_no_alarm(family, log):
     for dtype in (torch.bfloat16, torch.float16):
