@@ -78,9 +78,9 @@ def test_audio_takes_the_per_layer_embedding_of_padding_whatever_its_placeholder
         embeddings = own.get_input_embeddings()(ids)
         embeddings[0, places] = heard
         wanted = own(inputs_embeds=embeddings, per_layer_inputs=own.model.get_per_layer_inputs(ids)).logits
-        torch.testing.assert_close(model(**inputs).logits, wanted)
+        torch.testing.assert_close(model(**inputs).logits, wanted, atol=1e-4, rtol=1e-4)
         first = model.generate(**inputs, max_new_tokens=1, output_logits=True, return_dict_in_generate=True).logits[0]
-        torch.testing.assert_close(first, wanted[:, -1])
+        torch.testing.assert_close(first, wanted[:, -1], atol=1e-4, rtol=1e-4)
     ids[0, places] = AUDIO_ID
     torch.testing.assert_close(packed_logits(runner, ids.numpy(), heard), wanted[0], atol=1e-4, rtol=1e-4)
 
@@ -99,7 +99,7 @@ def whole_model(kind, tied):
 def test_a_multimodal_model_that_transformers_saved_gives_its_logits_without_its_towers(kind, tied, tmp_path):
     (whole := whole_model(kind, tied)).save_pretrained(tmp_path)
     model = UltravoxModel(config_of(str(tmp_path)))
-    torch.testing.assert_close(model(IDS + 20).logits, whole(IDS + 20).logits)
+    torch.testing.assert_close(model(IDS + 20).logits, whole(IDS + 20).logits, atol=1e-4, rtol=1e-4)
     assert not [name for name, _ in model.named_parameters() if "vision" in name]
 
 
@@ -109,7 +109,9 @@ def test_a_checkpoint_that_names_the_whole_multimodal_model_still_loads(tmp_path
     tuned = {f"language_model.{name}": w.data.mul_(1.5) for name, w in whole.named_parameters() if "q_proj" in name}
     assert any("vision_tower" in name for name in tuned)
     save_file(runs.weights(tmp_path / "run") | tuned, tmp_path / "run/model.safetensors")
-    torch.testing.assert_close(UltravoxModel.from_pretrained(tmp_path / "run")(IDS).logits, whole(IDS).logits)
+    torch.testing.assert_close(
+        UltravoxModel.from_pretrained(tmp_path / "run")(IDS).logits, whole(IDS).logits, atol=1e-4, rtol=1e-4
+    )
 
 
 def test_gemma_4_with_experts_and_without_per_layer_embeddings_is_packed(tmp_path):

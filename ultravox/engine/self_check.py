@@ -34,7 +34,7 @@ def _probe(vocabulary: int) -> list[TokenSequence]:
     draws = np.random.default_rng(0)
     prefix, *rows = (draws.integers(vocabulary // 16, vocabulary // 4 + 1, n) for n in (_PREFIX, *_ROWS))
     return [
-        TokenSequence(np.concatenate([prefix, row, [0]]), np.int8([0] * (_PREFIX + 1) + [LOSS] * len(row)))
+        TokenSequence(np.concatenate([prefix, row, [0]]), np.array([0] * (_PREFIX + 1) + [LOSS] * len(row), np.int8))
         for row in rows
     ]
 

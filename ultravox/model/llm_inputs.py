@@ -55,7 +55,8 @@ def _first_lookup_replaced(table: nn.Module, vectors: torch.Tensor) -> Iterator[
 def prompt_swapped_in(llm: Any, embeddings: torch.Tensor) -> Iterator[None]:
     """For an LLM that generates only from ids: its first pass reads `embeddings`, whatever the ids are."""
     parts = embedding_arguments(llm, embeddings).values()
+    tables: list[Any] = [llm.get_input_embeddings(), _per_layer_table(llm)]
     with contextlib.ExitStack() as stack:
-        for table, part in zip((llm.get_input_embeddings(), _per_layer_table(llm)), parts, strict=False):
+        for table, part in zip(tables, parts, strict=False):
             stack.enter_context(_first_lookup_replaced(table, part.flatten(2)))
         yield

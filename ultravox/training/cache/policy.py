@@ -21,6 +21,7 @@ from ultravox.model.backbones import Backbone, backbones_of
 from ultravox.model.input_errors import InputError
 from ultravox.model.lora_adapters import is_adapter
 from ultravox.model.quantized_layers import is_packed
+from ultravox.model.stored_formats import declared_quantization
 from ultravox.training.batching.examples import ExampleMaker
 from ultravox.training.cache.store import FrozenCache, entries_in
 from ultravox.training.objectives.root import TrainingRoot
@@ -64,6 +65,8 @@ def _identity(backbone: Backbone, root: TrainingRoot, loaded: dict[str, Any], *d
     files = sorted(Path(backbone.source).glob("*model*")) if backbone.source else []
     parts = [_LAYOUT_VERSION, transformers.__version__, backbone.revision, [file.stat().st_mtime_ns for file in files]]
     parts += [described, root.model.dtype, root.model.device.type, root.is_compiled, *details]
+    if declared_quantization(backbone.config):
+        parts.append("with its scales")  # older entries may come from FP8 weights that were read without them
     digest = hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode())
     for name in sorted(loaded):
         digest.update(name.encode() + loaded[name][...].flatten().view(torch.uint8).numpy().tobytes())
