@@ -200,6 +200,7 @@ def test_a_folder_hears_every_kind_of_audio_file_and_says_what_it_leaves_out(tmp
     soundfile.write(tmp_path / "e.gsm", speech("yes", 8000), 8000, "GSM610", format="RAW")
     for name in ("a.sph.txt", "b.txt", "b.json", "b.tsv", "lost.txt"):  # Whisper writes several beside each
         (tmp_path / name).write_text("yes\n")
+    (tmp_path / "c.txt").touch()
     rows = conversations(tmp_path)
     assert [len(row.clips[0].read(1)) for row in rows] == [3200] * 5
     assert [row.transcripts for row in rows] == [["yes"], ["yes"], None, None, None]
@@ -257,6 +258,7 @@ def test_an_empty_transcript_labels_a_silent_clip_but_a_blank_cell_is_no_label(t
 def test_the_times_of_a_call_are_no_segment():
     row = {"audio": "a.wav", "text": "yes", "start_time": "2026-01-05 10:00", "end_time": "2026-01-05 10:03"}
     assert read(row).clips[0].end is None
+    assert read({"audio": "a.wav", "Start Time": "", "End Time": "2.5"}).clips[0].end == 2.5
     assert read(row | {"start_time": "00:00:01.5", "end_time": "0:01:02"}).clips[0].end == 62
 
 

@@ -58,7 +58,7 @@ class _SettingsLoader(yaml.SafeLoader):
 
 
 _SettingsLoader.add_constructor("tag:yaml.org,2002:int", _SettingsLoader.construct_whole_number)
-_SettingsLoader.add_constructor("tag:yaml.org,2002:timestamp", _SettingsLoader.construct_yaml_str)
+_SettingsLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def parse_yaml(text: str | bytes, name: str) -> Any:

@@ -135,7 +135,7 @@ class JsonArray:
             raise InputError(f"{path} is not valid JSON: {error}.") from error
         if isinstance(rows, dict):
             tables = [value for value in rows.values() if isinstance(value, list)]
-            is_row = "messages" in rows or rows.keys() & {"conversations", "audios", "supervisions"}
+            is_row = bool(rows.keys() & {"messages", "conversations", "audios", "supervisions"})
             is_row = is_row or any(isinstance(rows.get(name), str) for name in ("audio", "audio_filepath"))
             rows = tables[0] if len(tables) == 1 and not is_row else [rows]
         self._rows = rows if isinstance(rows, list) else [rows]

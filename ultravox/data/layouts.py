@@ -87,9 +87,9 @@ def _first(given: Values, ours: str, names: tuple[str, ...], blank_is_missing: b
 
 
 def names_a_segment(given: Values) -> bool:
-    """`start_time` and `end_time` do so only as a pair, and not if they say when a call was made."""
-    times = [given.get("start_time"), given.get("end_time")]
-    is_pair = all(is_present(time) and not _DATE.match(str(time)) for time in times)
+    """`start_time` and `end_time` do so only as a pair of columns, and not if they say when a call was made."""
+    times = [given[name] for name in ("start_time", "end_time") if name in given]
+    is_pair = len(times) == 2 and any(map(is_present, times)) and not any(_DATE.match(str(time)) for time in times)
     return is_pair and not any(is_present(given.get(name)) for name in ("start", "offset", "end"))
 
 

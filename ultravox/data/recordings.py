@@ -31,7 +31,7 @@ class Labels:
     def __init__(self, files: Iterable[Path]) -> None:
         self._named: dict[tuple[Path, str, str], list[Path]] = collections.defaultdict(list)
         for file in files:
-            if (suffix := file.suffix.lower()) in LABEL_SUFFIXES:
+            if (suffix := file.suffix.lower()) in LABEL_SUFFIXES and file.is_file():
                 self._named[file.parent, file.stem, suffix].append(file)
                 tagged = re.fullmatch(r"(.+)\.[a-z]{2,3}(-\w+)?", file.stem)
                 if tagged and suffix in SUBTITLE_SUFFIXES and not is_recording(Path(file.stem)):
@@ -59,8 +59,9 @@ def labelled_records(recording: Path, labels: list[Path]) -> Iterator[Record]:
             for start, end, text, line in read_cues(label):
                 yield Record(row | {"start": start, "end": end, "text": text}, str(label), line, layout=SUBTITLED)
         else:
+            # An empty file is more often a failed export than the label of a silent clip.
             text = " ".join(filter(None, (line.strip() for line in text_lines(label))))
-            yield Record(row | {"text": text}, str(recording), 1, layout="recordings with transcripts")
+            yield Record(row | {"text": text or None}, str(recording), 1, layout="recordings with transcripts")
     except InputError as error:
         yield Record({}, str(recording), 1, problem=str(error))
 

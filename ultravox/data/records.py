@@ -49,7 +49,7 @@ class Source(Protocol):
 
 
 def column_name(name: Any) -> str:
-    return str(name).strip().lower()
+    return "_".join(str(name).lower().replace("-", " ").split())
 
 
 def is_present(value: Any) -> bool:

@@ -66,7 +66,7 @@ def _tar_rows(file: str) -> Iterator[dict[str, Any]]:
                     elif suffix == ".json":
                         row = {**parse_json(content), **row}
                     elif suffix == ".txt":
-                        row[field.removesuffix(".txt")] = content.decode("utf-8-sig")
+                        row[field.removesuffix(".txt")] = content.decode("utf-8-sig") or None
                 except (ValueError, TypeError) as error:
                     row[_PROBLEM] = f"{member.name} cannot be read: {error}."
             archive.members.clear()  # type: ignore[attr-defined]

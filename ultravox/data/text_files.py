@@ -39,7 +39,7 @@ def text_lines(path: Path, saved_as: str = "UTF-8") -> Iterator[str]:
             for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_BYTES), ""), 1):
                 if len(line) == MAX_ROW_BYTES:
                     raise InputError(f"{path}, line {number} is longer than {MAX_ROW_BYTES >> 20} MiB, a row's limit.")
-                if "\0" in line:  # UTF-16 with no byte-order mark
+                if line.count("\0") > 1 + len(line) // 4:  # UTF-16 with no byte-order mark
                     raise UnicodeError
                 yield line
         except UnicodeError as error:

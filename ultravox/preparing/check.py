@@ -151,7 +151,8 @@ def run(settings: CheckSettings) -> list[dict[str, Any]]:
         facts: list[list[Facts]] = [[] for _ in sets]
         for (number, _), rows in zip(batches, opened.results(), strict=True):
             facts[number] += rows
-    surveys = [survey(data_set, data_set.spread(data_set.size)) for data_set in sets]
+    # A stream is sampled, as all its rows would have to be fetched again.
+    surveys = [survey(one, None if one.source.is_stream else one.spread(one.size)) for one in sets]
     lines = [line for found, rows in zip(surveys, facts, strict=True) for line in _describe(found, rows)]
     lines += _overlaps(facts)
     if shown := next(
