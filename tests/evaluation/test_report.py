@@ -1,3 +1,6 @@
+import html
+import re
+
 import pytest
 
 from tests.browser import browser_page
@@ -12,8 +15,10 @@ def report(overfitted, tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
     rows = spoken_rows(folder, 4)
     rows[2]["text"] = HOSTILE
+    rows[2]["prompt"] = "up <|audio|> " + "x" * 150
     rows.append({"audio": "<b>absent.wav", "text": "go"})
-    predicted(overfitted[0], write_rows(folder / "<i>rows.jsonl", rows), folder)
+    rows[2]["hot_words"] = ["left"]
+    predicted(overfitted[0], write_rows(folder / "<i>rows.jsonl", rows), folder, "--group_by", "text")
     return folder / "report.html", rows
 
 
@@ -33,3 +38,23 @@ def test_the_report_plays_its_audio_offline_in_a_browser(report):
         assert page.locator("div.text").nth(1).text_content() == HOSTILE
         assert "title ran" in page.locator("td del").first.text_content()
         assert page.title() != "ran" and not elsewhere
+
+
+def test_a_row_shows_the_prompt_that_the_model_had_with_its_clip_marked(report):
+    (shown,) = re.findall(r'<div class="text prompt">(.*?)</div>', report[0].read_text(), re.DOTALL)
+    asked = f"up <mark>[clip 1]</mark>\nTerms: left {'x' * 150}"
+    assert html.unescape(shown) == f"<|im_start|>user\n{asked}<|im_end|>\n<|im_start|>assistant\n"
+
+
+def test_the_report_fits_a_phone_and_its_plot_can_be_read(report):
+    boxes = "all => all.map(one => one.getBoundingClientRect().toJSON())"
+    with browser_page() as (page, _):
+        page.set_viewport_size({"width": 390, "height": 844})
+        page.goto(report[0].as_uri())
+        page.locator("details").evaluate_all("all => all.forEach(one => one.open = true)")
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
+        assert all(0 <= box["left"] <= box["right"] <= 390 for box in page.locator("body *").evaluate_all(boxes))
+        labels = page.locator(".chart text").evaluate_all(boxes)
+        assert len(labels) >= 10 and min(box["height"] for box in labels) >= 12
+        assert page.locator("polyline").bounding_box()["width"] > 250
+        assert page.locator(".prompt").bounding_box()["width"] > 330

@@ -14,11 +14,13 @@ from ultravox.data.augmentation import Augmentation, augment
 from ultravox.data.conversations import Conversation, read_conversation
 from ultravox.data.data_set import DataSet, SkippedRow
 from ultravox.data.records import estimated_seconds
+from ultravox.data.settings import EvalConfig
 from ultravox.evaluation.estimates import Answer
 from ultravox.evaluation.questions import questions_of
 from ultravox.inference.responder import Request
 from ultravox.model.audio_encoders import FRAMES_PER_SECOND, encoded_seconds
 from ultravox.model.call_constraint import CallConstraint
+from ultravox.model.hints import with_notes
 from ultravox.model.input_errors import InputError
 from ultravox.model.messages import with_transcripts
 from ultravox.model.reply_reading import Reply
@@ -85,16 +87,19 @@ class Answerer:
 
     def _batch(self, data_set: DataSet, indices: list[int], respond: Respond, from_text: bool) -> dict[str, Any]:
         requests, asked, skipped = [], [], []
+        wants_answer = (data_set.entry.eval_config or EvalConfig()).metric.lower() == "agreement"
         for index in indices:
             row = data_set.row(index)
             try:
-                questions = questions_of(read_conversation(row.record, row.entry), self.processor, self.every_turn)
+                conversation = read_conversation(row.record, row.entry)
+                questions = questions_of(conversation, self.processor, self.every_turn, wants_answer)
                 requests += [self._request(data_set, index, one.conversation, from_text) for one in questions]
                 asked += [(index, one) for one in questions]
             except InputError as error:
                 skipped.append((index, dataclasses.asdict(SkippedRow.of(row, error))))
         answered = []
-        for (index, question), reply in zip(asked, respond(requests), strict=True):
+        for (index, question), request, reply in zip(asked, requests, respond(requests), strict=True):
+            prompt = self.processor.chat.render(request.turns, request.tools)
             answer = Answer(
                 question.reference,
                 reply.text,
@@ -102,6 +107,7 @@ class Answerer:
                 reply.message,
                 question.is_about_calls,
                 hot_words=question.conversation.hot_words,
+                prompt=with_notes(self.processor.chat, prompt, reply.notes) if reply.notes else prompt,
             )
             answered.append((index, question.turn, dataclasses.asdict(answer)))
         return {

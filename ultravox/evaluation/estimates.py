@@ -13,7 +13,8 @@ _RESAMPLES = 1000
 class Answer:
     """`question` is the user's last turn, with transcripts in place of its clips. `message` is the parsed reply.
 
-    `from_text` is the message with which the LLM answered the true transcript, if it was asked.
+    `from_text` is the message with which the LLM answered the true transcript, if it was asked. `prompt` is the text
+    that the model read, with a placeholder for each clip.
     """
 
     reference: str
@@ -23,6 +24,7 @@ class Answer:
     is_about_calls: bool = False
     hot_words: list[str] | None = None
     from_text: dict[str, Any] | None = None
+    prompt: str = ""
 
 
 @dataclass(frozen=True)

@@ -4,20 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_WIDTH, _HEIGHT = 820, 200
 _MOST_POINTS = 200
 _LABELS = {"loss": "training", "val_loss": "validation"}
 
 
 @dataclass(frozen=True)
 class Chart:
-    """Coordinates are SVG's. A tick is a place and its label."""
+    """Coordinates are per cent from the top left, so that the plot fits any width. A tick is a place and its label."""
 
     lines: dict[str, list[tuple[float, float]]]
     step_ticks: list[tuple[float, str]]
     loss_ticks: list[tuple[float, str]]
-    width: int = _WIDTH
-    height: int = _HEIGHT
 
 
 def loss_chart(history: list[dict[str, float]]) -> Chart | None:
@@ -30,9 +27,9 @@ def loss_chart(history: list[dict[str, float]]) -> Chart | None:
         return None
     last_step, highest = np.concatenate(list(curves.values())).max(0).clip(min=(1, 1e-9))
     lines = {
-        label: [(round(step / last_step * _WIDTH, 1), round((1 - loss / highest) * _HEIGHT, 1)) for step, loss in curve]
+        label: [(round(step / last_step * 100, 2), round((1 - loss / highest) * 100, 2)) for step, loss in curve]
         for label, curve in curves.items()
     }
     steps = sorted({round(share * last_step) for share in np.linspace(0, 1, 5)})
-    losses = [((1 - share) * _HEIGHT, f"{share * highest:.3g}") for share in np.linspace(0, 1, 5).tolist()]
-    return Chart(lines, [(step / last_step * _WIDTH, str(step)) for step in steps], losses)
+    losses = [((1 - share) * 100, f"{share * highest:.3g}") for share in np.linspace(0, 1, 5).tolist()]
+    return Chart(lines, [(step / last_step * 100, str(step)) for step in steps], losses)

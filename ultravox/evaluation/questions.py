@@ -34,10 +34,10 @@ class Question:
         return bool(reply.get("tool_calls") or (self.conversation.tools and not self.reference))
 
 
-def _as_a_caller_asks(conversation: Conversation, config: UltravoxConfig) -> Conversation:
+def _as_a_caller_asks(conversation: Conversation, config: UltravoxConfig, wants_answer: bool) -> Conversation:
     """With the model's defaults, as in the pipeline, unless the row wants a transcript, whatever the model's job."""
     turns, reply = conversation.turns, conversation.reply or {}
-    if conversation.transcripts and reply.get("content") == " ".join(conversation.transcripts):
+    if not wants_answer and conversation.transcripts and reply.get("content") == " ".join(conversation.transcripts):
         return conversation
     if not conversation.has_prompt:
         turns = [*turns[:-1], {"role": "user", "content": default_prompt(config, len(conversation.clips))}]
@@ -45,7 +45,10 @@ def _as_a_caller_asks(conversation: Conversation, config: UltravoxConfig) -> Con
     return dataclasses.replace(conversation, turns=turns, tools=tools)
 
 
-def questions_of(conversation: Conversation, processor: UltravoxProcessor, every_turn: bool) -> list[Question]:
+def questions_of(
+    conversation: Conversation, processor: UltravoxProcessor, every_turn: bool, wants_answer: bool = False
+) -> list[Question]:
+    """With `wants_answer`, a row of audio and its transcript is not taken to ask for that transcript."""
     if conversation.reply is None:
         raise InputError("The row has no reference: give 'text' or 'response'.")
     messages, questions = conversation.messages, []
@@ -56,6 +59,6 @@ def questions_of(conversation: Conversation, processor: UltravoxProcessor, every
                 {key: call["function"][key] for key in ("name", "arguments")} for call in reply.get("tool_calls", [])
             ]
             words = processor.chat.reasoning.split(processor.chat.with_reasoning_apart(reply)["content"])[1]
-            asked = _as_a_caller_asks(conversation.up_to(turn), processor.config)
+            asked = _as_a_caller_asks(conversation.up_to(turn), processor.config, wants_answer)
             questions.append(Question(asked, turn, json.dumps(calls, ensure_ascii=False) if calls else words))
     return questions

@@ -15,10 +15,18 @@ from ultravox.data.data_set import SkippedRow
 from ultravox.evaluation.estimates import Answer, Measurement
 from ultravox.evaluation.loss_curves import loss_chart
 from ultravox.model.input_errors import require
+from ultravox.model.messages import AUDIO_PLACEHOLDER, without_breaks
 from ultravox.model.waveforms import SAMPLE_RATE
 
 _WORST_ROWS = 20
 _LONGEST_SECONDS = 60
+_COUNTS = {
+    "cut_off": "Replies that were cut off",
+    "silent_rows": "Rows with no speech",
+    "words_on_silence": "Words written on those",
+    "hot_words_said": "Hot words that were said",
+    "hot_words_invented": "Hot words written but not said",
+}
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,11 @@ class WorstRow:
     differences: list[tuple[str, str, str]]
     clips: list[str]
     notes: list[str]
+
+    @property
+    def prompt_pieces(self) -> list[str]:
+        """The text before, between and after the clips."""
+        return without_breaks(self.answer.prompt.split(AUDIO_PLACEHOLDER))
 
 
 @dataclass(frozen=True)
@@ -78,5 +91,5 @@ def worst_rows(
 def render_report(sets: list[SetReport], model_name: str, history: list[dict[str, float]]) -> str:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    page = environment.get_template("report.html.jinja")
+    page = environment.get_template("report.html.jinja", globals={"counts": _COUNTS})
     return page.render(sets=sets, model_name=model_name, chart=loss_chart(history), longest_seconds=_LONGEST_SECONDS)
