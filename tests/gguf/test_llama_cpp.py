@@ -1,9 +1,15 @@
 """Exports in llama.cpp itself. `just test-gguf` runs these."""
 
+import contextlib
 import json
 import os
+import re
+import shlex
+import socket
 import subprocess
+import time
 
+import httpx
 import jiwer
 import pytest
 import soundfile
@@ -11,9 +17,12 @@ import torch
 
 from tests import runs, tiny_models
 from tests.publishing.test_export import exported
+from tests.publishing.test_served_template import here as prompt_here
+from tests.publishing.test_served_template import model_with_defaults
 from tests.recordings import read_rows
 from ultravox import UltravoxModel, UltravoxProcessor, evaluate, train
 from ultravox.model.waveforms import read_audio
+from ultravox.publishing.serving_commands import PORT
 
 pytestmark = pytest.mark.skipif(not os.environ.get("ULTRAVOX_TEST_GGUF"), reason="run by `just test-gguf`")
 PROMPT = "Write down exactly what is said, and nothing else: <__media__>"
@@ -25,6 +34,26 @@ def output_of(*words):
     result = subprocess.run(list(map(str, words)), capture_output=True, stdin=subprocess.DEVNULL)
     assert result.returncode == 0, result.stderr.decode(errors="replace")
     return result.stdout.decode(errors="replace")
+
+
+@contextlib.contextmanager
+def printed_server(log):
+    """Starts the server that the export printed, on a free port. Gives its address, and the printed request."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    printed = re.sub(rf"(--port |0\.1:){PORT}", rf"\g<1>{port}", log.messages[-1])
+    _, server, request = printed.split("\n", 2)
+    with subprocess.Popen([*shlex.split(server), "--threads", "1"], stdin=subprocess.DEVNULL) as process:
+        try:
+            while True:
+                assert process.poll() is None
+                with contextlib.suppress(httpx.TransportError):
+                    if httpx.get(f"http://127.0.0.1:{port}/health").is_success:
+                        break
+                time.sleep(0.2)
+            yield f"http://127.0.0.1:{port}", request
+        finally:
+            process.terminate()
 
 
 @pytest.mark.parametrize(
@@ -50,13 +79,40 @@ def test_each_family_continues_text_as_it_does_here(family, options, quantize, r
     assert there.removesuffix("\n") == tiny_models.tokenizer().decode(new_ids, skip_special_tokens=True) != ""
 
 
-def test_llama_cpp_transcribes_an4_within_5_points(shared, tmp_path):
+def test_llama_server_is_greedy_and_gives_a_bare_clip_the_models_defaults(rows, tmp_path, log):
+    run = model_with_defaults(tmp_path / "run", rows, text_model=tiny_models.llm())
+    exported(tmp_path / "gguf", run, format="gguf", check_samples=0)
+    clip = {"type": "input_audio", "input_audio": {"format": "wav", "data": ""}}
+    with printed_server(log) as (address, _):
+        assert httpx.get(f"{address}/props").json()["default_generation_settings"]["params"]["temperature"] == 0
+        reply = httpx.post(f"{address}/apply-template", json={"messages": [{"role": "user", "content": [clip]}]})
+    wanted = prompt_here(UltravoxProcessor.from_pretrained(run), audio=b"")
+    assert re.sub("<__media_.*?>", "<|audio|>", reply.json()["prompt"]) == wanted
+
+
+@pytest.fixture(scope="module")
+def model(shared, tmp_path_factory):
     """ULTRAVOX_GGUF_MODEL names a model to test. Without it, one is trained on padded clips first."""
-    an4, model = shared / "speech/an4", os.environ.get("ULTRAVOX_GGUF_MODEL", str(tmp_path / "run"))
-    if "ULTRAVOX_GGUF_MODEL" not in os.environ:
-        torch.set_num_threads(os.cpu_count())
-        words = ["--config_path", runs.ROOT / "configs/pad_for_gguf.yaml", "--train_sets", an4 / "train.jsonl"]
-        train.main(list(map(str, [*words, "--model_load_dir", shared / "compat/v0_5-trained", "--output_dir", model])))
+    if "ULTRAVOX_GGUF_MODEL" in os.environ:
+        return os.environ["ULTRAVOX_GGUF_MODEL"]
+    torch.set_num_threads(os.cpu_count())
+    folder, rows = tmp_path_factory.mktemp("padded"), shared / "speech/an4/train.jsonl"
+    words = ["--config_path", runs.ROOT / "configs/pad_for_gguf.yaml", "--train_sets", rows]
+    train.main(list(map(str, [*words, "--model_load_dir", shared / "compat/v0_5-trained", "--output_dir", folder])))
+    return str(folder)
+
+
+def test_llama_server_transcribes_with_the_printed_request(model, shared, tmp_path, log):
+    row = read_rows(shared / "speech/an4/test.jsonl")[26]
+    soundfile.write(tmp_path / "speech.wav", read_audio(shared / "speech/an4" / row["audio"]), 16000)
+    exported(tmp_path / "gguf", model, format="gguf", check_samples=0)
+    with printed_server(log) as (_, request):
+        reply = json.loads(subprocess.check_output(["sh", "-c", request], cwd=tmp_path))
+    assert reply["choices"][0]["message"]["content"] == row["text"]
+
+
+def test_llama_cpp_transcribes_an4_within_5_points(model, shared, tmp_path):
+    an4 = shared / "speech/an4"
     words = ["--model", model, "--eval_sets", str(an4 / "test.jsonl"), "--eval_dataset_args.max_samples", "20"]
     evaluate.main([*words, "--eval_max_tokens", "32", "--output_dir", str(tmp_path)])
     (here,) = json.loads((tmp_path / "results.json").read_text()).values()

@@ -13,6 +13,7 @@ from tests.recordings import read_rows
 from ultravox import export
 from ultravox.model.input_errors import InputError
 from ultravox.runtime.durable_files import open_locked
+from ultravox.training.setup.demo import CORPUS
 
 
 def test_an_export_is_merged_whole_and_free_of_local_paths(rows, tmp_path):
@@ -36,6 +37,7 @@ def test_an_adapter_on_tied_embeddings_is_not_merged_into_both(rows, tmp_path):
 
 
 def exported(folder, *models, **flags):
+    flags = {"check_samples": 1} | flags
     words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
     export.main(["--model", *map(str, models), "--output_dir", str(folder), *words])
     return folder
@@ -68,13 +70,16 @@ def test_several_models_are_averaged_after_merging(rows, tmp_path):
         exported(tmp_path / "refused", models[0], runs.train(tmp_path / "other", rows, stack_factor=4))
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
-def test_the_vllm_folder_has_what_vllm_reads(family, rows, tmp_path):
+@pytest.mark.parametrize(("family", "projector_layers"), [("llama", 1), ("mixtral", 0)])
+def test_the_vllm_folder_has_what_vllm_reads(family, projector_layers, rows, tmp_path):
     """The calls are those of vllm/model_executor/models/ultravox.py in vLLM 0.35."""
     template = tiny_models.CHAT_TEMPLATE + "{% if enable_thinking is not defined %}think{% endif %}"
-    run = runs.train(tmp_path / "run", rows, text_model=tiny_models.llm(family), chat_template=template, **runs.LORA)
+    keys = {"chat_template": template, "num_projector_layers": projector_layers, **runs.LORA}
+    run = runs.train(tmp_path / "run", rows, text_model=tiny_models.llm(family), **keys)
     folder = exported(tmp_path / "out", run, format="vllm")
     config = json.loads((folder / "config.json").read_text())
+    assert config["num_projector_layers"] == projector_layers
+    assert transformers.GenerationConfig.from_pretrained(folder).to_diff_dict()["temperature"] == 0
     assert (config["text_model_id"], config["audio_model_id"], config["projector_ln_mid"]) == (None, None, True)
     assert config["vocab_size"] == config["text_config"]["vocab_size"] == config["audio_token_index"]
     published = {f"language_model.{name}" for name in runs.weights(tiny_models.llm(family))}
@@ -100,6 +105,7 @@ def test_the_vllm_folder_has_what_vllm_reads(family, rows, tmp_path):
         ({"audio_model": "wav2vec2"}, {"format": "vllm"}, "only Whisper encoders"),
         ({"audio_latency_block_size": 5}, {"format": "vllm"}, "would ignore this model's audio_latency_block_size"),
         ({"projector_ln_mid": False}, {"format": "gguf"}, "only projectors with projector_ln_mid"),
+        ({"num_projector_layers": 1}, {"format": "gguf"}, "cannot run a transformer projector"),
         ({"text_model": "gemma2"}, {"format": "gguf"}, "not gemma2"),
         ({"text_model": "mistral"}, {"format": "gguf"}, "sliding window"),
         ({}, {"format": "gguf", "quantize": "int4"}, "whole groups of 32"),
@@ -124,3 +130,13 @@ def test_a_second_export_leaves_the_first_ones_work_alone(overfitted, tmp_path):
     assert (tmp_path / "out.partial/half").exists()
     assert not (exported(tmp_path / "out", overfitted[0]) / "half").exists()
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_only_the_hf_export_takes_a_model_with_hints(rows, tmp_path, log):
+    keys = {"audio_model": "openai/whisper-tiny", "hint_config": {"enabled": True}, "do_train": False}
+    run = runs.train(tmp_path / "run", rows, **keys, **runs.LORA)
+    for refused in ("vllm", "gguf"):
+        with pytest.raises(InputError, match="cannot make the Whisper hints"):
+            exported(tmp_path / refused, run, format=refused)
+    card = (exported(tmp_path / "hf", run, check_sets=CORPUS / "example.opus") / "README.md").read_text()
+    assert "the decoder of `openai/whisper-tiny`" in card and "1 of 1 replies are the source model's" in log.text

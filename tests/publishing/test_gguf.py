@@ -28,6 +28,8 @@ def test_transformers_reads_the_same_llm_from_the_file(family, quantize, rows, t
     ids = torch.arange(40)[None]
     torch.testing.assert_close(theirs(ids).logits, ours(ids).logits, atol=0.05, rtol=0)
     assert "--pad_audio_to_30s" in log.text
+    assert gguf.GGUFReader(folder / "model.gguf").get_field("general.sampling.temp").contents() == 0
+    assert f"llama-server -m {folder}/model.gguf --mmproj {folder}/mmproj.gguf --jinja" in log.text
     names = {tensor.name for tensor in gguf.GGUFReader(folder / "mmproj.gguf").tensors}
     assert {"a.conv1d.2.bias", "a.position_embd.weight", "a.blk.1.ffn_up.weight", "mm.a.mlp.2.weight"} < names
 

@@ -129,6 +129,7 @@ class ChatText:
         if not self.tokenizer.chat_template:
             raise InputError("The LLM's tokenizer has no chat template. Use an instruct model, or set chat_template.")
         options = {**self.template_kwargs, **options, "tools": tools or None, "chat_template": template}
+        options["as_given"] = True  # a template that was exported for vLLM would add the model's defaults again
         for keep_ids in (True, False):
             try:
                 return self.tokenizer.apply_chat_template(_with_call_ids(messages, keep_ids), tokenize=False, **options)

@@ -1,21 +1,29 @@
 """Carries out `export`: refuses what a format cannot hold, writes the folder, and uploads it."""
 
 import contextlib
+import gc
 import logging
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ultravox.model.input_errors import InputError
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.model.ultravox_processing import UltravoxProcessor
 from ultravox.publishing import quantizing
+from ultravox.publishing.check_clips import CheckClips, choose_clips
+from ultravox.publishing.comparing import Comparison
 from ultravox.publishing.folders import check_plain_whisper, store_whole, write_hf, write_vllm
 from ultravox.publishing.gguf_files import check_gguf, write_gguf
 from ultravox.publishing.hub_upload import claim_repository, upload
 from ultravox.publishing.merging import check_averaging, load_as_stored, load_merged
-from ultravox.publishing.model_card import render_card
+from ultravox.publishing.model_card import check_section, render_card
+from ultravox.publishing.remedies import remedy
+from ultravox.publishing.self_check import SelfCheck, tell_result, warn_of_rounding
+from ultravox.publishing.serving_commands import request_command, server_command
 from ultravox.publishing.settings import ExportSettings
 from ultravox.runtime.durable_files import PARTIAL_SUFFIX, explained_write_errors, flush_to_disk, open_locked, remove
 from ultravox.training.setup.quantization import check_quantizable
@@ -25,15 +33,55 @@ log = logging.getLogger(__name__)
 _WRITERS = {"hf": write_hf, "vllm": write_vllm, "gguf": write_gguf}
 
 
-def _write(settings: ExportSettings, processor: UltravoxProcessor, packing: Any, folder: Path) -> None:
+def _write(
+    settings: ExportSettings, processor: UltravoxProcessor, packing: Any, folder: Path, check: SelfCheck | None
+) -> Comparison | None:
+    rounded_away, is_gguf = 0.0, settings.format == "gguf"
+    used_in: Any = torch.float16 if is_gguf else processor.config.dtype or torch.float32
     if quantizing.is_finished(settings, processor.config):
         model = load_as_stored(settings.model[0])
     else:
-        model, trained = load_merged(settings.model), processor.config.text_model_quantization
+        (model, rounded_away), trained = load_merged(settings.model, used_in), processor.config.text_model_quantization
         quantizing.finish_weights(model, trained, packing)
         if trained or packing:
             store_whole(model, "text_model")
     _WRITERS[settings.format](model, processor, folder)
+    comparison = check.of_gguf(model, processor) if check and is_gguf else None
+    del model
+    if check and not is_gguf:
+        gc.collect()
+        comparison = check.of_folder(folder)
+    if not packing:
+        warn_of_rounding(rounded_away, used_in, comparison)
+    return comparison
+
+
+def _check_format(settings: ExportSettings, processor: UltravoxProcessor, packing: Any) -> None:
+    config = processor.config
+    if packing:
+        check_quantizable(config, packing["mode"])
+    if settings.format == "vllm":
+        check_plain_whisper(config, "vLLM")
+    if settings.format == "gguf":
+        check_gguf(processor, packing)
+    if config.hint_config and Path(whisper := config.hint_config["model"]).is_dir():
+        log.warning(
+            "The hints come from the folder %s, which the export names but does not hold. On another machine, set "
+            "hint_config.model in config.json to a copy of it.",
+            whisper,
+        )
+    if (own := [key for key in ("loop_guard_tokens", "constrain") if getattr(config, key)]) and settings.format != "hf":
+        log.warning(
+            "Neither vLLM nor llama.cpp applies this model's %s, so some replies may differ from `evaluate`'s.",
+            " and ".join(own),
+        )
+
+
+def _clips_to_check(settings: ExportSettings, processor: UltravoxProcessor) -> CheckClips | None:
+    if not quantizing.changes_weights(settings, processor.config):
+        log.info("The weights are the source's own, so their replies are not checked.")
+        return None
+    return choose_clips(settings, processor) if settings.check_samples else None
 
 
 def export(settings: ExportSettings) -> None:
@@ -45,22 +93,8 @@ def export(settings: ExportSettings) -> None:
     check_averaging(settings.model, [UltravoxConfig.read(source) for source in settings.model])
     processor = UltravoxProcessor.from_pretrained(settings.model[0])
     config, packing = processor.config, quantizing.wanted_packing(settings, processor.config)
-    if packing:
-        check_quantizable(config, packing["mode"])
-    if settings.format == "vllm":
-        check_plain_whisper(config, "vLLM")
-    if settings.format == "gguf":
-        check_gguf(processor, packing)
-    if config.loop_guard_tokens and settings.format != "hf":
-        log.warning("This model's loop_guard_tokens applies only in transformers, so replies may loop elsewhere.")
-    own = [
-        key for key in ("default_prompt", "default_system_prompt", "default_tools", "constrain") if getattr(config, key)
-    ]
-    if own and settings.format != "hf":
-        log.warning(
-            "Only the transformers pipeline applies this model's %s. Elsewhere, send them with each request.",
-            ", ".join(own),
-        )
+    _check_format(settings, processor, packing)
+    clips = _clips_to_check(settings, processor)
     same_model = quantizing.keeps_the_model(settings, config)
     if settings.push_to_hub:
         settings.push_to_hub = claim_repository(settings.push_to_hub, settings.public)
@@ -74,9 +108,13 @@ def export(settings: ExportSettings) -> None:
         stack.callback(remove, lock)
         remove(partial)
         stack.callback(remove, partial)
+        check = SelfCheck.begin(settings.model[0], processor, clips) if clips else None
+        gc.collect()
         with explained_write_errors(partial):
             partial.mkdir(parents=True)
-            _write(settings, processor, packing, partial)
+            if comparison := _write(settings, processor, packing, partial, check):
+                tell_result(comparison, lambda: remedy(settings, config, packing))
+                card += check_section(comparison)
             (partial / "README.md").write_text(card, encoding="utf-8")
             for file in partial.iterdir():
                 shutil.copymode(partial / "README.md", file)  # safetensors writes files that only their owner can read
@@ -87,3 +125,10 @@ def export(settings: ExportSettings) -> None:
         if folder:
             partial.replace(folder)
             log.info("Wrote %s.", folder)
+    if settings.format != "hf":
+        location = str(folder) if folder else str(settings.push_to_hub) if settings.format == "vllm" else "."
+        log.info(
+            "To get `evaluate`'s reply to speech.wav, start the server and send it this request:\n%s\n%s",
+            server_command(settings.format, location),
+            request_command(),
+        )

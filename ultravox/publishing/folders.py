@@ -1,5 +1,6 @@
 """Writes the folders that transformers and vLLM load."""
 
+import json
 from pathlib import Path
 
 from transformers.core_model_loading import revert_weight_conversion
@@ -11,6 +12,7 @@ from ultravox.model.messages import AUDIO_PLACEHOLDER
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.model.ultravox_model import UltravoxModel
 from ultravox.model.ultravox_processing import UltravoxProcessor
+from ultravox.publishing.served_template import served_template
 
 
 def check_plain_whisper(config: UltravoxConfig, runtime: str) -> None:
@@ -19,17 +21,10 @@ def check_plain_whisper(config: UltravoxConfig, runtime: str) -> None:
         raise InputError(f"{runtime} runs only Whisper encoders, and this model has a {kind} one. Use --format hf.")
     if config.audio_latency_block_size is not None:
         raise InputError(f"{runtime} would ignore this model's audio_latency_block_size. Use --format hf.")
-
-
-def standalone_template(processor: UltravoxProcessor) -> str:
-    """The chat template with its arguments in training as defaults, for runtimes that do not read our config."""
-    template = processor.tokenizer.get_chat_template()
-    defaults = [
-        f"{{%- if {name} is not defined %}}{{%- set {name} = {value!r} %}}{{%- endif %}}"
-        for name, value in processor.chat.template_kwargs.items()
-        if name in template
-    ]
-    return "".join(defaults) + template
+    if config.hint_config:
+        raise InputError(
+            f"{runtime} cannot make the Whisper hints that this model reads. Use --format hf, and `ultravox serve`."
+        )
 
 
 def store_whole(model: UltravoxModel, role: str) -> None:
@@ -60,7 +55,7 @@ def write_vllm(model: UltravoxModel, processor: UltravoxProcessor, folder: Path)
             store_whole(model, backbone.role)
     tokenizer = processor.tokenizer
     tokenizer.add_tokens([AUDIO_PLACEHOLDER], special_tokens=True)
-    tokenizer.chat_template = standalone_template(processor)
+    tokenizer.chat_template = served_template(processor)
     model.config.audio_token_index = tokenizer.convert_tokens_to_ids(AUDIO_PLACEHOLDER)
     state, prefix = model.state_dict(), "language_model."
     own = {name.removeprefix(prefix): state.pop(name) for name in list(state) if name.startswith(prefix)}
@@ -68,3 +63,6 @@ def write_vllm(model: UltravoxModel, processor: UltravoxProcessor, folder: Path)
     state |= {prefix + name: t.contiguous() for name, t in revert_weight_conversion(model.language_model, own).items()}
     model.save_pretrained(folder, state_dict=state)
     processor.save_pretrained(folder)
+    # vLLM ignores do_sample, and samples at 1 unless told this. transformers refuses to write it.
+    file = folder / "generation_config.json"
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | {"temperature": 0.0}, indent=2) + "\n")

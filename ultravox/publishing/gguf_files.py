@@ -28,6 +28,10 @@ def check_gguf(processor: UltravoxProcessor, packing: dict[str, Any] | None) -> 
     require("gguf", "--format gguf")
     config, text = processor.config, processor.config.text_config
     check_plain_whisper(config, "llama.cpp")
+    if config.num_projector_layers:
+        raise InputError(
+            "llama.cpp cannot run a transformer projector (num_projector_layers). Use --format hf or vllm."
+        )
     if not config.projector_ln_mid:
         raise InputError("llama.cpp runs only projectors with projector_ln_mid, which this one lacks. Use --format hf.")
     if text.model_type not in _ARCHITECTURES:
@@ -119,6 +123,7 @@ def _write_llm(gguf: Any, model: UltravoxModel, processor: UltravoxProcessor, pa
         add_width(_head_width(text))
     writer.add_rope_freq_base(float(text.rope_parameters["rope_theta"]))
     writer.add_layer_norm_rms_eps(text.rms_norm_eps)
+    writer.add_sampling_temp(0.0)  # llama.cpp samples at 0.8 otherwise
     add_vocabulary(writer, processor, text.vocab_size, ChatTokenizer(processor.chat).end_of_turn_id)
     _add_llm_tensors(gguf, writer, model.language_model, architecture)
     _finish(writer)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ultravox.model.input_errors import InputError
 from ultravox.model.ultravox_processing import UltravoxProcessor
-from ultravox.publishing.folders import standalone_template
+from ultravox.publishing.served_template import llama_cpp_template
 
 _NORMAL, _CONTROL, _USER_DEFINED, _UNUSED = 1, 3, 4, 5
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -49,4 +49,4 @@ def add_vocabulary(writer: Any, processor: UltravoxProcessor, size: int, end_of_
     if tokenizer.bos_token_id is not None:
         writer.add_bos_token_id(tokenizer.bos_token_id)
     writer.add_add_bos_token(False)  # the template writes one where it is wanted
-    writer.add_chat_template(standalone_template(processor))
+    writer.add_chat_template(llama_cpp_template(processor))

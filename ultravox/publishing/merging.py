@@ -17,7 +17,7 @@ from ultravox.model.wandb_artifacts import local_source
 _SHARED_KEYS = (
     *("audio_model_id", "text_model_id", "audio_model_revision", "text_model_revision", "audio_config", "text_config"),
     *("hidden_size", "stack_factor", "projector_ln_mid", "audio_latency_block_size", "pad_audio_to_30s"),
-    "text_model_quantization",
+    *("text_model_quantization", "num_projector_layers", "hint_config"),
 )
 
 
@@ -49,8 +49,12 @@ def _unpacked(layer: PackedLinear, dtype: torch.dtype) -> nn.Linear:
     return plain
 
 
-def merge(model: UltravoxModel) -> UltravoxModel:
-    """A QAT run's weights are left unrounded. Merged weights are float32, which rounds no small update away."""
+def merge(model: UltravoxModel, used_in: torch.dtype) -> float:
+    """A QAT run's weights are left unrounded. Merged weights are float32, which rounds no small update away.
+
+    Returns the share of the adapters' change, by norm, that is lost where those weights are then held as `used_in`.
+    """
+    changed = lost = 0.0
     for name, layer in _layers(model, lambda layer: isinstance(layer, PackedLinear)):
         model.set_submodule(name, _unpacked(layer, model.dtype))
     uses = [weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False)]
@@ -61,24 +65,31 @@ def merge(model: UltravoxModel) -> UltravoxModel:
         if isinstance(layer, RoundedLinear):
             weight.data = layer.merged_weight(layer.factors)
         else:
-            weight.data = weight.data.float()
+            before, weight.data = weight.data, weight.data.to(torch.float32, copy=True)
             layer.merge()
+            changed += (weight.data - before).square().sum().item()
+            lost += (weight.data - weight.data.to(used_in)).square().sum().item()
         model.set_submodule(name, layer.base_layer)
         model.brought_names.add(plain_name(f"{name}.weight"))
     model.brought_names = {name for name in model.brought_names if not is_adapter(name)}
     model.config.audio_model_lora_config = model.config.text_model_lora_config = None
     model.config.text_model_quantization = None
-    return model
+    return min((lost / changed) ** 0.5, 1.0) if changed else 0.0
 
 
-def load_merged(sources: list[str]) -> UltravoxModel:
-    """Adapters are merged before the mean is taken, since a mean of products is not the product of the means."""
-    model = merge(load_as_stored(sources[0]))
+def load_merged(sources: list[str], used_in: torch.dtype) -> tuple[UltravoxModel, float]:
+    """Adapters are merged before the mean is taken, since a mean of products is not the product of the means.
+
+    The figure is `merge`'s, for the first source.
+    """
+    model = load_as_stored(sources[0])
+    rounded_away = merge(model, used_in)
     for count, source in enumerate(sources[1:], start=2):
-        other = merge(load_as_stored(source))
+        other = load_as_stored(source)
+        merge(other, used_in)
         model.brought_names |= other.brought_names
         theirs = other.tensors_by_plain_name()
         for name, weight in model.named_parameters():
             if not torch.equal(weight, theirs[name]):
                 weight.data = weight.data.float().lerp(theirs[name].float(), 1 / count)
-    return model
+    return model, rounded_away

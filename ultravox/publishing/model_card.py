@@ -9,7 +9,6 @@ from typing import Any
 import jinja2
 import yaml
 
-from ultravox.cli.yaml_files import read_yaml
 from ultravox.evaluation.history import RESULTS_FILE
 from ultravox.model.backbones import backbones_of
 from ultravox.model.input_errors import InputError
@@ -17,8 +16,10 @@ from ultravox.model.messages import AUDIO_PLACEHOLDER, parameters_by_name
 from ultravox.model.request_reading import default_prompt
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.model.wandb_artifacts import local_source
+from ultravox.publishing.comparing import Comparison
+from ultravox.publishing.run_records import recorded_settings
+from ultravox.publishing.serving_commands import request_command, server_command
 from ultravox.publishing.settings import ExportSettings
-from ultravox.training.checkpoints.run_folder import SETTINGS_FILE
 from ultravox.training.setup.identity import RESULT_KEYS
 
 _RUN_LENGTH_KEYS = ("batch_size", "grad_accum_steps", "num_processes", "max_steps", "num_epochs")
@@ -63,8 +64,8 @@ def _score_rows(file: Path) -> list[tuple[str, ...]]:
 
 def render_card(settings: ExportSettings, config: UltravoxConfig, packing: Any, same_model: bool) -> str:
     """`config` is the first model's as it was stored. With `same_model`, its run's scores hold for the export."""
-    run = Path(local_source(settings.model[0]))
-    recorded = read_yaml(run / SETTINGS_FILE) if (run / SETTINGS_FILE).is_file() else {}
+    run, recorded = Path(local_source(settings.model[0])), recorded_settings(settings.model[0])
+    location = settings.push_to_hub or Path(settings.output_dir).expanduser().resolve().name
     shown = {key: recorded.get(key) for key in (*RESULT_KEYS, *_RUN_LENGTH_KEYS) if key != "chat_template"}
     own_results = run / RESULTS_FILE if same_model and (run / RESULTS_FILE).is_file() else None
     results = Path(settings.results).expanduser() if settings.results else own_results
@@ -85,7 +86,10 @@ def render_card(settings: ExportSettings, config: UltravoxConfig, packing: Any, 
         llm=llm,
         export=settings,
         packing=packing,
-        location=settings.push_to_hub or Path(settings.output_dir).expanduser().resolve().name,
+        whisper=_cell(_without_folders(config.hint_config["model"])) if config.hint_config else None,
+        location=location,
+        server=server_command(settings.format, "." if settings.format == "gguf" else location),
+        request=request_command(),
         config=config,
         prompt=shlex.quote(default_prompt(config, 1).replace(AUDIO_PLACEHOLDER, "<__media__>").replace("```", "'''")),
         tools=[_cell(name) for name in parameters_by_name(config.default_tools)],
@@ -95,3 +99,8 @@ def render_card(settings: ExportSettings, config: UltravoxConfig, packing: Any, 
         else None,
         scores=_score_rows(results) if results else [],
     )
+
+
+def check_section(comparison: Comparison) -> str:
+    verdict = "passed" if comparison.passed else "**failed**"
+    return f"\n## Check\n\nThe export {verdict} its comparison with the model that it was made from: {comparison}\n"

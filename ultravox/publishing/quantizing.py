@@ -38,6 +38,12 @@ def is_finished(settings: ExportSettings, config: UltravoxConfig) -> bool:
     return packing is not None and packing == config.text_model_quantization and not _changes(settings, config)
 
 
+def changes_weights(settings: ExportSettings, config: UltravoxConfig) -> bool:
+    """Whether the export holds other numbers than its source does."""
+    quantized = (config.text_model_quantization or settings.quantize) and not is_finished(settings, config)
+    return bool(quantized) or _changes(settings, config) or settings.format == "gguf"
+
+
 def rounds_as_trained(trained: Quantization | None, packing: Quantization | None) -> bool:
     return packing is None or trained == packing | {"mode": QAT}
 

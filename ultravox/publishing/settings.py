@@ -1,9 +1,12 @@
 """The options of `export`. The docstrings are the text of `--help`."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ultravox.cli.layered_settings import structured
 from ultravox.cli.value_checks import at_least, one_of
+from ultravox.data.settings import SetChoice
 from ultravox.model.input_errors import InputError
 
 
@@ -27,6 +30,10 @@ class ExportSettings:
     """Weights that share a scale, with quantize. Unset: the QAT run's, or 32."""
     results: str | None = None
     """A results.json whose scores go on the model card. Unset: the run's own, if the export is that same model."""
+    check_sets: Sequence[SetChoice] = structured()
+    """Audio on which changed weights are compared with the source's. Unset: the run's data, or the demo corpus."""
+    check_samples: int = 8
+    """How many rows that check uses. 0 turns it off."""
 
     @property
     def bits(self) -> int | None:
@@ -38,6 +45,7 @@ class ExportSettings:
         self.format = one_of("format", self.format, ("hf", "vllm", "gguf"))
         self.quantize = self.quantize and one_of("quantize", self.quantize, ("int4", "int8"))
         at_least(2, self, "group_size")
+        at_least(0, self, "check_samples")
         if self.group_size and (self.group_size % 2 or not self.quantize):
             raise InputError("group_size must be even, and needs --quantize.")
         if self.quantize and self.format == "vllm":

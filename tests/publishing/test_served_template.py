@@ -1,0 +1,106 @@
+"""The template that vLLM and llama.cpp get, on messages as each hands them over. tests/gguf runs it in llama.cpp."""
+
+import shutil
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests import runs
+from tests.evaluation.test_calls import NO_TOOLS_TEMPLATE, RESULT, TOOLS, calls
+from tests.publishing.test_export import exported
+from ultravox import UltravoxConfig, UltravoxProcessor
+from ultravox.model.messages import DEFAULT_PROMPT, read_messages
+from ultravox.model.request_reading import conversation_of
+from ultravox.publishing.served_template import llama_cpp_template, served_template
+
+SYSTEM, PROMPT = 'Say "{{ 7 * 7 }}" -%} \\n\n', "go <|audio|> left"
+MARKER = "<__media_0i3emGdM__>"
+CLIP = {"type": "audio"}
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def user(*parts):
+    return {"role": "user", "content": list(parts)}
+
+
+def model_with_defaults(folder, rows, **keys):
+    run = runs.train(folder, rows, do_train=False, chat_template=NO_TOOLS_TEMPLATE, **keys)
+    processor = UltravoxProcessor.from_pretrained(run)
+    processor.chat.adopt_tool_template()
+    processor.config.update({"default_prompt": PROMPT, "default_system_prompt": SYSTEM, "default_tools": TOOLS})
+    processor.save_pretrained(run)
+    processor.config.save_pretrained(run)
+    return run
+
+
+@pytest.fixture(scope="module")
+def run(rows, tmp_path_factory):
+    return model_with_defaults(tmp_path_factory.mktemp("served") / "run", rows)
+
+
+@pytest.fixture(scope="module")
+def processor(run):
+    return UltravoxProcessor.from_pretrained(run)
+
+
+def here(processor, **request):
+    return processor.chat.render(*conversation_of(request, processor.config))
+
+
+def there(processor, template, messages, tools=None):
+    options = {"tools": tools, "chat_template": template, "tokenize": False, "add_generation_prompt": True}
+    return processor.tokenizer.apply_chat_template(messages, **options)
+
+
+@pytest.mark.parametrize(
+    ("parts", "prompt"),
+    [
+        ([CLIP], PROMPT),
+        ([CLIP, CLIP], "go <|audio|> <|audio|> left"),
+        ([CLIP, text("go left\n")], PROMPT),
+        ([text("go left"), CLIP], PROMPT),
+        ([CLIP, text(DEFAULT_PROMPT.removesuffix("<|audio|>"))], DEFAULT_PROMPT),
+        ([text("Transcribe audio to text"), CLIP], DEFAULT_PROMPT),
+        ([text("up "), CLIP, text(" down")], "up <|audio|> down"),
+        ([CLIP, text("up <|audio|> down")], "up <|audio|> down"),
+        ([text("go left")], "go left"),
+    ],
+)
+def test_each_runtime_gives_the_model_the_prompt_that_it_has_here(parts, prompt, processor):
+    wanted = here(processor, prompt=prompt, audios=[b""] * parts.count(CLIP))
+    assert there(processor, served_template(processor), [user(*parts)]) == wanted
+    joined = {"role": "user", "content": "".join(part.get("text", MARKER) for part in parts)}
+    assert there(processor, llama_cpp_template(processor), [joined]) == wanted.replace("<|audio|>", MARKER)
+
+
+@pytest.mark.parametrize(("system", "tools"), [("", []), ("no", TOOLS[:1])])
+def test_a_request_overrides_each_default_and_keeps_its_calls(system, tools, processor):
+    turns = [{"role": "system", "content": system}, {"role": "user", "content": "up"}]
+    turns = read_messages([*turns, calls(("walk", {"to": "up", "note": "1, 2"})), RESULT])
+    in_parts = [turn | {"content": [text(turn["content"])]} for turn in turns]
+    for template in (served_template(processor), llama_cpp_template(processor)):
+        assert there(processor, template, in_parts, tools) == here(processor, turns=turns, tools=tools)
+
+
+@settings(max_examples=20, deadline=None, derandomize=True)
+@given(st.text("ab \n\r\t\\\"'{}%#-é日", min_size=1))
+def test_a_default_stays_text_in_the_template(processor, words):
+    config = UltravoxConfig.from_dict(processor.config.to_dict() | {"default_prompt": words + "<|audio|>"})
+    config.default_system_prompt = words
+    other = UltravoxProcessor(processor.audio_processor, processor.tokenizer, config)
+    assert there(other, served_template(other), [user(CLIP)]) == here(other, audio=b"")
+
+
+def test_the_vllm_folder_is_asked_as_before_here_and_can_be_exported_again(run, processor, tmp_path, log):
+    folder = exported(tmp_path / "one", run, format="vllm")
+    assert f"vllm serve {folder} --trust-remote-code" in log.text and '"temperature": 0' in log.text
+    bare = {"audio": b"", "prompt": "<|audio|>", "tools": [], "turns": [{"role": "system", "content": ""}]}
+    served = UltravoxProcessor.from_pretrained(folder)
+    assert here(served, **bare) == here(processor, **bare)
+    assert there(served, None, [user(CLIP)]) == here(processor, audio=b"")
+    again = exported(tmp_path / "two", shutil.move(folder, tmp_path / "moved"), format="vllm")
+    assert UltravoxProcessor.from_pretrained(again).chat_template == served.chat_template

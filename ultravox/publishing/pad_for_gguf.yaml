@@ -1,0 +1,1 @@
+../../configs/pad_for_gguf.yaml

@@ -1,0 +1,1 @@
+../../configs/qad_small.yaml
