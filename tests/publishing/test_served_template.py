@@ -86,6 +86,13 @@ def test_a_request_overrides_each_default_and_keeps_its_calls(system, tools, pro
         assert there(processor, template, in_parts, tools) == here(processor, turns=turns, tools=tools)
 
 
+def test_llama_servers_own_choice_to_think_does_not_override_training(run):
+    processor = UltravoxProcessor.from_pretrained(run)
+    processor.tokenizer.chat_template = "{{ 'thinks' if enable_thinking else 'answers' }}"
+    options = {"chat_template": llama_cpp_template(processor), "enable_thinking": True, "tokenize": False}
+    assert processor.tokenizer.apply_chat_template([user(CLIP)], **options) == "answers"
+
+
 @settings(max_examples=20, deadline=None, derandomize=True)
 @given(st.text("ab \n\r\t\\\"'{}%#-é日", min_size=1))
 def test_a_default_stays_text_in_the_template(processor, words):

@@ -112,4 +112,6 @@ def llama_cpp_template(processor: UltravoxProcessor) -> str:
     template = served_template(processor)
     for ours, theirs in spellings.items():
         template = template.replace(ours, theirs)
-    return template
+    # llama-server always passes this, as true unless told otherwise, so a default would never apply.
+    thinks = _literal(processor.chat.template_kwargs["enable_thinking"])
+    return f"{{%- set enable_thinking = {thinks} -%}}{template}"
