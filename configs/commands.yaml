@@ -10,8 +10,8 @@ chat_template_kwargs: {tool_listing: names}
 constrain: true
 
 # Whisper's transcript carries over to real voices and rooms, and says when nothing was said. The audio mends its slips.
-# Most clips end in silence of their own, so little is added.
-hint_config: {enabled: true, lowercase: true, silence_secs: 1.5, drop_share: 0.2, corrupt_share: 0.3}
+# Most clips end in silence of their own, so little is added. Set language to that of your templates.
+hint_config: {enabled: true, language: en, lowercase: true, silence_secs: 1.5, drop_share: 0.2, corrupt_share: 0.3}
 
 # Two clean voices must stand for every speaker, room and microphone.
 train_augmentations:

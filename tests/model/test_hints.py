@@ -81,13 +81,13 @@ def test_a_batch_of_hints_is_what_whispers_own_generate_writes_for_each_clip(mod
     assert all(own.startswith(f"{hint} {hint}") for hint, own in zip(hints[1:], wanted[1:], strict=True))
 
 
-def test_hints_of_short_clips_are_right_and_silence_has_none_of_its_own(loaded, spoken):
+def test_hints_of_short_clips_are_right_and_noise_gets_an_empty_one(loaded, spoken):
     rows = read_rows(spoken)
-    heard = listen(*loaded, [samples(rows[2]), np.zeros(1, np.float32)])
+    heard = listen(*loaded, [samples(rows[2]), np.zeros(1, np.float32), noise(32000)])
     assert heard[0].note == "\nTranscript: sleep 10 hours"
     # The LLM gets the clip's own frames, and none of the silence that Whisper's decoder needs.
-    assert [len(clip.vectors) for clip in heard] == [-(-len(samples(rows[2])) // (320 * 8)), 1]
-    assert len(heard[1].hint.split()) <= 2
+    assert [len(clip.vectors) for clip in heard] == [-(-len(samples(rows[2])) // (320 * 8)), 1, 13]
+    assert heard[2].hint == ""
 
 
 def test_training_evaluate_and_the_pipeline_build_one_prompt_and_reply(trained, model, loaded, spoken, tmp_path):

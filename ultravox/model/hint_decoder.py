@@ -5,6 +5,7 @@ frames padded to 30 s, with one prompt for the whole batch, so the stock layers 
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,8 +21,9 @@ from .model_files import check_revision, hub_revision
 from .ultravox_config import UltravoxConfig
 
 _LOOP_TOKENS = 2
-# Whisper's own rule for a clip with no speech: it says so, and is unsure of the words that it wrote.
-_NO_SPEECH_CHANCE, _SURE_LOG_CHANCE = 0.6, -1.0
+# A clip has no speech if Whisper says so, and is unsure of the words that it wrote. Its own limits, 0.6 and -1, are for
+# 30 s: on short clips whisper-base gives noise 0.36 to 0.77, and speech in loud noise under 0.15.
+_NO_SPEECH_CHANCE, _SURE_LOG_CHANCE = 0.3, -0.7
 
 
 class _DecoderAlone(WhisperDecoder):
@@ -135,7 +137,10 @@ class HintDecoder:
         return [self.settings.prev_sot_token_id, *ids[: self.decoder.config.max_target_positions // 2 - 1]]
 
     def _write(self, reading: _Reading, states: torch.Tensor, room: list[int]) -> list[tuple[list[int], float]]:
-        """Each row's greedy tokens, and their mean log chance. `room` is how many each may write."""
+        """Each row's greedy tokens, and their mean log chance, which says nothing for a loop.
+
+        `room` is how many tokens each may write.
+        """
         settings, end = self.settings, self.settings.eos_token_id
         guard, running = LoopGuard(_LOOP_TOKENS, end), list(range(len(states)))
         written, sums = torch.zeros(len(states), 0, dtype=torch.long, device=states.device), states.new_zeros(1).float()
@@ -154,7 +159,8 @@ class HintDecoder:
                     going.append(place)
                 else:
                     tokens = written[place, : length + (token != end)].tolist()
-                    results[row] = without_loop(tokens, _LOOP_TOKENS, token == end), float(sums[place]) / (length + 1)
+                    once = without_loop(tokens, _LOOP_TOKENS, token == end)
+                    results[row] = once, float(sums[place]) / (length + 1) if once == tokens else -math.inf
             if len(going) < len(running):
                 kept = torch.tensor(going, dtype=torch.long, device=ids.device)
                 running, written, sums = [running[place] for place in going], written[kept], sums[kept]
