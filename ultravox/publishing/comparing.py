@@ -69,7 +69,7 @@ class Asker:
         self.stops = [*processor.replies.writer.stop_ids, *model.stop_ids]
 
     def _generate(self) -> list[list[int]]:
-        options = {"max_new_tokens": _MAX_TOKENS, "eos_token_id": self.stops, "loop_guard_tokens": 0}
+        options: Any = {"max_new_tokens": _MAX_TOKENS, "eos_token_id": self.stops, "loop_guard_tokens": 0}
         rows = self.model.generate(**self.inputs, **options)[:, self.inputs["input_ids"].shape[1] :].tolist()
         return [row[: next((at for at, token in enumerate(row) if token in self.stops), len(row)) + 1] for row in rows]
 
@@ -80,7 +80,7 @@ class Asker:
         added = {"input_ids": ids, "attention_mask": real.long()}
         inputs = {**self.inputs, **{name: torch.cat([self.inputs[name], added[name]], dim=1) for name in added}}
         with rounding_once(self.model.language_model):
-            logits = self.model(**inputs, logits_to_keep=ids.shape[1] + 1, use_cache=False).logits
+            logits = self.model(**inputs, logits_to_keep=ids.shape[1] + 1).logits
         return logits[:, -ids.shape[1] - 1 : -1][real].float()
 
     def _texts(self, replies: list[list[int]]) -> list[str]:
