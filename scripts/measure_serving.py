@@ -55,7 +55,8 @@ def _ask(client: Any, messages: list[Any]) -> Timing:
     )
     first = next(stream)  # the server sends nothing before the first token
     first_token = time.perf_counter() - began
-    *chunks, last = first, *stream
+    chunks: list[Any] = [first, *stream]
+    last = chunks.pop()
     deltas = [chunk.choices[0].delta for chunk in chunks]
     reply = "".join(
         (one.content or "") + "".join(str(call.function) for call in one.tool_calls or []) for one in deltas

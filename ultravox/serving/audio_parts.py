@@ -66,7 +66,8 @@ def _user_content(parts: list[Any], param: str, config: UltravoxConfig) -> tuple
 
 
 def split_messages(messages: list[dict[str, Any]], config: UltravoxConfig) -> tuple[list[Message], list[Upload]]:
-    turns, uploads = [], []
+    turns: list[Message] = []
+    uploads: list[Upload] = []
     for number, given in enumerate(messages):
         param, own = f"messages.{number}", list[Upload]()
         if not (role := _ROLES.get(str(given.get("role")).strip().lower())):
