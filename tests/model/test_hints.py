@@ -1,5 +1,7 @@
 """Hints and hot words, with the real whisper-tiny, a tiny random LLM and the demo corpus's speech."""
 
+import re
+
 import jiwer
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from hypothesis import strategies as st
 from tests import runs
 from tests.recordings import noise, read_rows, write_rows
 from tests.serving.servers import audio, serving, user, wav
-from ultravox import UltravoxModel, UltravoxProcessor, api
+from ultravox import UltravoxModel, UltravoxProcessor, api, plan
 from ultravox.engine.decoding import Decoding
 from ultravox.engine.listening import listen, prompt_ids
 from ultravox.engine.loading import load_runner
@@ -26,7 +28,9 @@ from ultravox.model.messages import DEFAULT_PROMPT
 from ultravox.model.ultravox_pipeline import UltravoxPipeline
 from ultravox.model.waveforms import read_audio
 from ultravox.training.batching.drawn_notes import NoteDrawer, WordPool
+from ultravox.training.checkpoints.run_folder import refuse_changes
 from ultravox.training.setup.feature_settings import HintSettings, HotWordSettings
+from ultravox.training.setup.model_setup import set_up_model
 
 WHISPER = "openai/whisper-tiny"
 CORPUS = runs.ROOT / "ultravox/data/demo_corpus"
@@ -238,3 +242,23 @@ def test_infer_and_the_server_read_the_hints_and_hot_words_that_evaluate_reads(t
             assert server.words(asked, max_tokens=6, extra_body={"hot_words": terms, "hints": hints}) == wanted.text
             found.add(wanted.text)
     assert len(found) == 3
+
+
+def test_turning_hints_off_lets_a_hinted_model_be_padded_for_gguf(trained, spoken, tmp_path):
+    keys = {"model_load_dir": trained, "pad_audio_to_30s": True, "hint_config": {"enabled": False}}
+    config = set_up_model(runs.settings(runs.flags(tmp_path, spoken, **keys)), torch.float32).config
+    assert (config.hint_config, config.pad_audio_to_30s) == (None, True)
+
+
+def test_a_run_that_knew_nothing_of_hints_does_not_resume_with_them():
+    refuse_changes({"seed": 1}, {"seed": 1, "hint_config.enabled": False, "hot_words_config.share": 0.0})
+    with pytest.raises(InputError, match=r"hint_config\.enabled was False"):
+        refuse_changes({"seed": 1}, {"seed": 1, "hint_config.enabled": True})
+
+
+def test_plan_counts_whispers_decoder(capsys):
+    def weights(*flags):
+        plan.main(["--text_model", tiny_models.llm(), "--audio_model", WHISPER, "--data_type", "float32", *flags])
+        return float(re.search(r"weights +([\d.]+) GB", capsys.readouterr().out)[1]) * 1e9
+
+    assert weights("--hint_config.enabled", "true") - weights() == pytest.approx(4 * 29.6e6, rel=0.15)

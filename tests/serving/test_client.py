@@ -183,6 +183,15 @@ def test_transcriptions(served):
         create(model="any", file=file, response_format="srt")
 
 
+def test_a_model_that_answers_bare_clips_is_asked_for_a_transcript(learnt, tmp_path):
+    model = shutil.copytree(learnt[0], tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"default_prompt": "<|audio|>"}))
+    with serving(model) as server:
+        file = ("a.wav", wav(speech("left right one")))
+        assert server.client.audio.transcriptions.create(model="any", file=file).text == "left right one"
+
+
 def test_models_and_health(served, learnt):
     assert [model.id for model in served.client.models.list()] == [str(learnt[0])]
     assert served.client.models.retrieve(str(learnt[0])).object == "model"

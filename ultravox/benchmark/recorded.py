@@ -49,8 +49,8 @@ def _time_plain(settings: TrainSettings, prepared: Preparation, ranks: Ranks) ->
         raise InputError("The baseline trains with one loss and no accumulation.")
     sharded = settings.backend == "fsdp" and ranks.size > 1
     mesh = build_mesh(ranks, settings.fsdp_shard_size) if sharded else None
-    if (mode := settings.quantization_config.mode) == QAT:
-        raise InputError("bench has no baseline for qat. Use path: fast.")
+    if (mode := settings.quantization_config.mode) == QAT or settings.hint_config.enabled:
+        raise InputError(f"bench has no baseline for {QAT if mode == QAT else 'hints'}. Use path: fast.")
     root: Any = (
         stock_qlora_root(settings, prepared.setup, ranks.device, mesh)
         if mode == NF4

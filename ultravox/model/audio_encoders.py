@@ -26,11 +26,9 @@ def check_encoder(config: Any) -> None:
         raise InputError(f"audio_model is a '{audio_config.model_type}' model. Use one of: {', '.join(supported)}.")
     if getattr(audio_config, "add_adapter", False):
         raise InputError("audio_model has a length adapter (add_adapter), which is not supported. Use its base model.")
-    for key in ("audio_latency_block_size", "pad_audio_to_30s", "num_projector_layers", "hint_config"):
+    for key in ("audio_latency_block_size", "pad_audio_to_30s", "num_projector_layers"):
         if getattr(config, key) and audio_config.model_type != WHISPER:
             raise InputError(f"{key} needs a Whisper encoder. Remove it, or change audio_model.")
-    if config.hint_config and config.pad_audio_to_30s:
-        raise InputError("pad_audio_to_30s is for llama.cpp, which cannot make hints. Set hint_config.enabled false.")
 
 
 def encoded_seconds(seconds: float, padded: bool) -> float:

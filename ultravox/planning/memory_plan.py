@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 
 from ultravox.data.catalog import resolve_entry
 from ultravox.data.conversations import read_conversation
@@ -102,8 +103,18 @@ class MemoryPlan:
             self.linear_sizes = [layer.weight.numel() for layer in quantized_linears(model.language_model).values()]
         except InputError:
             self.linear_sizes = []  # this LLM cannot be quantized
+        self.for_hints = self._weights_for_hints()
         self.audio_tokens = shape.seconds * FRAMES_PER_SECOND / model.config.stack_factor
         self.row_tokens = self.audio_tokens + _TURN_TOKENS + shape.reply_tokens
+        self.row_tokens += shape.seconds * _TOKENS_PER_SECOND if model.config.hint_config else 0
+
+    def _weights_for_hints(self) -> int:
+        """Each process holds Whisper's decoder whole, and its encoder too if the model's own is changed."""
+        if not self.model.config.hint_config:
+            return 0
+        with torch.device("meta"):
+            whisper = transformers.WhisperModel(self.model.config.audio_config)
+        return count(whisper.decoder if self.model.keeps_whispers_encoder else whisper)
 
     def pass_rows(self, layout: Layout) -> float:
         """The largest pass, in rows of mean size. Over many steps some batch lies 2.5 deviations above the mean."""
@@ -151,7 +162,7 @@ class MemoryPlan:
         packed = all_packed(self.model.config.text_config, self.teacher and self.teacher.config)
         tokens = rows * self.row_tokens + _PROMPT_TOKENS * (1 if packed else rows)
         saved = self._bytes_saved(layout)
-        weights = (self.frozen * size - saved + self.trained * 4) / shards
+        weights = (self.frozen * size - saved + self.trained * 4) / shards + self.for_hints * size
         if layout.quantization:
             # One weight at a time is unpacked, or rounded through several float32 copies.
             weights += max(self.linear_sizes) * (size if saved else 16)

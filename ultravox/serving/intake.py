@@ -129,8 +129,10 @@ class Intake:
         return self._ask(request, turns, tools, uploads)
 
     def transcription(self, request: TranscriptionRequest, file: bytes) -> Ask:
-        """A model that was trained to call tools has a prompt that asks for no transcript, so it gets the usual one."""
-        prompt = DEFAULT_PROMPT if self._config.default_tools else default_prompt(self._config, 1)
+        """A model that was trained to call tools, or to answer a bare clip, gets the usual prompt for a transcript."""
+        prompt = default_prompt(self._config, 1)
+        if self._config.default_tools or prompt.strip() == AUDIO_PLACEHOLDER:
+            prompt = DEFAULT_PROMPT
         if (places := request.prompt.count(AUDIO_PLACEHOLDER)) > 1:
             raise Refusal(f"prompt may hold {AUDIO_PLACEHOLDER} once, as there is one file.", param="prompt")
         turns = [{"role": "user", "content": request.prompt if places else prompt}]

@@ -3,8 +3,10 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from ultravox.data.mix import Mix
+from ultravox.engine.audio_packing import AudioChunk
 from ultravox.engine.listening import EncoderInput, encode, transcribe
 from ultravox.engine.runner import ModelRunner
 from ultravox.engine.sharding import release_gathered
@@ -19,9 +21,12 @@ def _with_hints(root: ModelRunner, clips: list[ReadClip]) -> list[ReadClip]:
     if root.encoder_trains:
         return [replace(clip, hint=hint) for clip, hint in zip(clips, transcribe(root, inputs), strict=True)]
     # The step takes these frames too, so the encoder runs once.
-    encoded = root.gathered(lambda: encode(root, inputs, hints=True))
+    encoded: list[Any] = root.gathered(lambda: encode(root, inputs, hints=True))
     release_gathered(root)
-    return [ReadClip(chunks, clip.seconds, hint) for clip, (chunks, hint) in zip(clips, encoded, strict=True)]
+    return [  # on the host, where the cached frames that they are laid out with are
+        ReadClip([AudioChunk(frames=chunk.frames.cpu()) for chunk in chunks], clip.seconds, hint)
+        for clip, (chunks, hint) in zip(clips, encoded, strict=True)
+    ]
 
 
 def _finished(batch: RankBatch | Drafts, maker: ExampleMaker, root: ModelRunner, loader: Loader) -> RankBatch:

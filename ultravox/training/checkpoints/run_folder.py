@@ -19,6 +19,9 @@ from ultravox.training.checkpoints.progress import FLOAT16_LOSS_SCALE, PROGRESS_
 SETTINGS_FILE = "train_config.yaml"
 WEIGHTS_FILE = "model.safetensors"
 _IDENTITY_FILE = ".identity.json"
+# How a run of an earlier release trained, whose identity lacks these keys.
+_BEFORE_THEY_EXISTED = {"augmentation_variants": 0, "text_only_share": 0, "num_projector_layers": 0}
+_BEFORE_THEY_EXISTED |= {"hint_config.enabled": False, "hot_words_config.share": 0}
 # Ranks of a killed launcher take a moment to notice.
 _LOCK_WAIT_SECONDS = 3.0
 
@@ -63,7 +66,8 @@ def refuse_used_folder(folder: Path, resume: bool) -> None:
 
 
 def refuse_changes(earlier: dict[str, Any], now: dict[str, Any]) -> None:
-    for key, value in earlier.items():
+    unrecorded = {key: value for key, value in _BEFORE_THEY_EXISTED.items() if key in now}
+    for key, value in (unrecorded | earlier).items():
         if not is_same_revision(value, now.get(key)):
             raise InputError(
                 f"Cannot resume: {key} was {value}, and is now {now.get(key)}. Restore it, or start a new run from "

@@ -24,6 +24,8 @@ def set_up_hints(wanted: HintSettings, config: UltravoxConfig) -> None:
     stored = config.hint_config or _KEPT | {"model": config.audio_model_id, "revision": config.audio_model_revision}
     if config.audio_config.model_type != WHISPER or not stored["model"]:
         raise InputError("hint_config needs an audio_model that names a whole Whisper model.")
+    if config.pad_audio_to_30s:
+        raise InputError("pad_audio_to_30s is for llama.cpp, which cannot make hints. Set hint_config.enabled false.")
     wanted.language = whisper_language(wanted.language)
     for key in _KEPT:
         setattr(wanted, key, stored[key] if getattr(wanted, key) is None else getattr(wanted, key))
