@@ -309,3 +309,31 @@ def test_check_reports_the_layout_and_columns_and_train_and_check_refuse_text_al
         with pytest.raises(InputError, match="text_only: true"):
             refused()
     assert runs.figures(runs.train(tmp_path / "run", {"name": typed, "text_only": True}, max_steps=1))
+
+
+def test_columns_that_only_share_a_name_with_another_layouts_leave_the_row_as_it_is():
+    plain = said(read({"audio": "a.wav", "text": "hello"}))
+    assert said(read({"audio": "a.wav", "text": "hello", "conversation": "call-17"})) == plain
+    assert said(read({"audio_filepath": "a.wav", "text": "hello", "answer": "na"})) == plain
+
+
+def test_a_row_with_a_picture_is_skipped_and_a_turn_that_is_a_clip_is_heard():
+    with pytest.raises(InputError, match="cannot see"):
+        read({"messages": chat("<image>What is this?", "A cat."), "images": ["a.jpg"]})
+    turns = [{"from": "User", "type": "audio", "value": "a.wav"}, {"from": "Assistant", "type": "text", "value": "no"}]
+    conversation = read({"conversations": turns})
+    assert (said(conversation), len(conversation.clips)) == ([("user", "<|audio|>"), ("assistant", "no")], 1)
+
+
+def test_a_labelled_folder_that_lacks_the_split_is_not_read_whole(tmp_path):
+    for split in ("training", "test"):
+        write_lines(tmp_path / split / "a.txt", ["yes"])
+        soundfile.write(tmp_path / split / "a.wav", speech("yes"), 16000)
+    with pytest.raises(InputError, match="has no train folder, but has test, training"):
+        open_sets([SetChoice(str(tmp_path))], [], DatasetArgs(), "train")
+
+
+def test_a_reply_to_an_empty_transcript_is_not_distilled(tmp_path):
+    rows = [row | {"text": "", "response": "yes"} for row in spoken_rows(tmp_path, 2)]
+    with pytest.raises(InputError, match="teacher would reply to nothing"):
+        runs.train(tmp_path / "run", write_rows(tmp_path / "rows.jsonl", rows), **runs.KL)

@@ -28,7 +28,8 @@ def from_sharegpt(values: Values) -> Values:
     turns = []
     for turn in read_list(values["messages"], "conversations"):
         if isinstance(turn, dict) and turn.get("from") is not None:
-            turns.append({"role": turn["from"], "content": turn.get("value"), "loss": turn.get("loss")})
+            said = [{"type": "audio", "audio": turn.get("value")}] if turn.get("type") == "audio" else turn.get("value")
+            turns.append({"role": turn["from"], "content": said, "loss": turn.get("loss")})
             turns[-1] |= {"weight": turn["weight"]} if "weight" in turn else {}
         elif isinstance(turn, dict) and "human" in turn:  # ms-swift's spelling
             turns += _exchange(turn["human"], turn.get("assistant"))

@@ -46,7 +46,7 @@ class WrittenNumber(float):
 
 
 def _lines(path: Path) -> Iterator[tuple[bytes, int]]:
-    """Each line and its size. Of one that is over a row's limit, only the start is held."""
+    """Each line and its size. One that is far over a row's limit is refused before its end is read."""
     with open_bytes(path) as stream:
         for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_BYTES + 1), b""), 1):
             if number == 1 and line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -55,6 +55,7 @@ def _lines(path: Path) -> Iterator[tuple[bytes, int]]:
             while size > MAX_ROW_BYTES and part[-1:] not in (b"\n", b""):
                 if (size := size + len(part := stream.readline(MAX_ROW_BYTES))) > _MAX_LINE_BYTES:
                     raise InputError(f"{path}, line {number} is far over a row's limit, {MAX_ROW_BYTES >> 20} MiB.")
+                line += part  # the fingerprint covers all of it
             yield line, size
 
 

@@ -38,13 +38,14 @@ class Layout:
 
 
 _SWIFT: Names = {"history": ("history",), "images": ("images", "videos")}
+_TURN_COLUMNS = ("conversations", "conversation")
 LAYOUTS = (
-    Layout("ms-swift or LLaMA-Factory", (("audios", "messages"),), _SWIFT),
+    Layout("ms-swift or LLaMA-Factory", tuple((name, "messages") for name in ("audios", "images", "videos")), _SWIFT),
     Layout("Ultravox", (("messages",), ("prompt",))),
     Layout(
         "ShareGPT",
-        (("conversations",), ("conversation",)),
-        _SWIFT | {"messages": ("conversations", "conversation")},
+        tuple((name,) for name in _TURN_COLUMNS),
+        _SWIFT | {"messages": _TURN_COLUMNS},
         foreign_turns.from_sharegpt,
     ),
     Layout(
@@ -99,6 +100,8 @@ def standard_columns(record: Record, audio_field: str | None = None, with_turns:
         raise InputError(record.problem)
     given = {column_name(name): value for name, value in record.values.items()}
     filled = {name for name, value in given.items() if is_present(value)}
+    # A column of this name may as well say which call a row is from.
+    filled -= {name for name in _TURN_COLUMNS if not str(given.get(name)).lstrip().startswith("[")}
     matching = (one for one in LAYOUTS if with_turns and any(filled.issuperset(sign) for sign in one.signs))
     layout = next(matching, _OURS)
     names = {ours: COLUMNS.get(ours, ()) + layout.columns.get(ours, ()) for ours in COLUMNS | layout.columns}
@@ -106,6 +109,8 @@ def standard_columns(record: Record, audio_field: str | None = None, with_turns:
     names |= {"start": ("start_time",), "end": ("end_time",)} if names_a_segment(given) else {}
     found = {ours: _first(given, ours, theirs, record.is_from_sheet) for ours, theirs in names.items()}
     origins = {ours: theirs for ours, theirs in found.items() if theirs}
+    if origins.get("response") == "answer" and "text" in origins and "prompt" not in origins:
+        del origins["response"]  # with no question, the row asks for its transcript
     values = {ours: given[theirs] for ours, theirs in origins.items()}
     if "images" in values:
         raise InputError(f"The row has '{origins['images']}', which a speech model cannot see.")

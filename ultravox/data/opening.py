@@ -119,6 +119,10 @@ def split_names(entry: SetEntry, use: str) -> list[str]:
     return names
 
 
+def _is_split_name(name: str) -> bool:
+    return name.lower().startswith(tuple(_SPLIT_USES))
+
+
 def _open_folder(folder: Path, entry: SetEntry, use: str, cache_folder: Path) -> Source:
     if is_saved_dataset(folder):
         return Concatenation([open_saved_dataset(folder, split) for split in split_names(entry, use)])
@@ -143,7 +147,7 @@ def _open_folder(folder: Path, entry: SetEntry, use: str, cache_folder: Path) ->
             return _open_files(chosen, entry, cache_folder)
     if shards and all(file.parent == folder and not file.name.startswith(tuple(_SPLIT_USES)) for file in shards):
         return _open_files(shards, entry, cache_folder)
-    if len(tables) == 1 and not tables[0].name.lower().startswith(tuple(_SPLIT_USES)):
+    if len(tables) == 1 and not _is_split_name(tables[0].name):
         return _open_files(tables, entry, cache_folder)
     if found := sorted({*tables, *shards, *kaldi}):
         listed = ", ".join(str(file.relative_to(folder)) for file in found[:4])
@@ -152,6 +156,9 @@ def _open_folder(folder: Path, entry: SetEntry, use: str, cache_folder: Path) ->
     for name in split_names(entry, use) if labelled else ():
         if (folder / name).is_dir():
             return _open_recordings([file for file in files if file.is_relative_to(folder / name)], entry.name)
+    others = sorted(path.name for path in folder.iterdir() if path.is_dir() and _is_split_name(path.name))
+    if labelled and others:
+        raise InputError(f"{folder} has no {use} folder, but has {', '.join(others)}. Name the one that you mean.")
     return _open_recordings(files, entry.name)
 
 

@@ -17,12 +17,13 @@ from ultravox.preparing.settings import PackSettings
 from ultravox.runtime.durable_files import PARTIAL_SUFFIX, explained_write_errors, flush_to_disk
 
 _ROWS_PER_GROUP = 64
+_HEADERLESS = (".gsm", ".g722", ".sln")
 
 
 def _embedded(clip: Clip, max_seconds: float) -> tuple[Values, float]:
-    """A whole file keeps its bytes. A segment or a channel is cut out as 24-bit FLAC."""
+    """A whole file keeps its bytes. A segment, a channel, or a file that only its name explains, becomes 24-bit FLAC."""
     samples, name = clip.read(max_seconds), None if isinstance(clip.file, bytes) else Path(clip.file).name
-    if clip == Clip(clip.file):
+    if clip == Clip(clip.file) and Path(name or "").suffix.lower() not in _HEADERLESS:
         content = clip.file if isinstance(clip.file, bytes) else Path(clip.file).read_bytes()
     else:
         soundfile.write(buffer := io.BytesIO(), samples, SAMPLE_RATE, "PCM_24", format="FLAC")

@@ -101,6 +101,9 @@ class ExampleMaker:
         conversation = read_conversation(row.record, row.entry)
         chat = self.tokenizer(conversation)
         teacher = chat.with_transcripts() if row.loss_function == DISTILLATION else None
+        reply = conversation.reply or {}
+        if teacher and set(conversation.transcripts or []) == {""} and (reply["content"] or reply.get("tool_calls")):
+            raise InputError("The row's 'text' is empty, so distillation's teacher would reply to nothing.")
         self.check_length(teacher or chat.sequence)
         return conversation, chat, teacher
 
