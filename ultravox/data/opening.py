@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
 _SPLIT_USES = {"train": "train", "val": "validation", "dev": "validation", "test": "test"}
+_SPLIT_FOLDER = re.compile(r"(train(ing)?|val(id|idation)?|dev|test(ing)?)(?![a-z])", re.IGNORECASE)
 
 
 class Concatenation:
@@ -119,10 +120,6 @@ def split_names(entry: SetEntry, use: str) -> list[str]:
     return names
 
 
-def _is_split_name(name: str) -> bool:
-    return name.lower().startswith(tuple(_SPLIT_USES))
-
-
 def _open_folder(folder: Path, entry: SetEntry, use: str, cache_folder: Path) -> Source:
     if is_saved_dataset(folder):
         return Concatenation([open_saved_dataset(folder, split) for split in split_names(entry, use)])
@@ -147,7 +144,7 @@ def _open_folder(folder: Path, entry: SetEntry, use: str, cache_folder: Path) ->
             return _open_files(chosen, entry, cache_folder)
     if shards and all(file.parent == folder and not file.name.startswith(tuple(_SPLIT_USES)) for file in shards):
         return _open_files(shards, entry, cache_folder)
-    if len(tables) == 1 and not _is_split_name(tables[0].name):
+    if len(tables) == 1 and not tables[0].name.lower().startswith(tuple(_SPLIT_USES)):
         return _open_files(tables, entry, cache_folder)
     if found := sorted({*tables, *shards, *kaldi}):
         listed = ", ".join(str(file.relative_to(folder)) for file in found[:4])
@@ -156,7 +153,7 @@ def _open_folder(folder: Path, entry: SetEntry, use: str, cache_folder: Path) ->
     for name in split_names(entry, use) if labelled else ():
         if (folder / name).is_dir():
             return _open_recordings([file for file in files if file.is_relative_to(folder / name)], entry.name)
-    others = sorted(path.name for path in folder.iterdir() if path.is_dir() and _is_split_name(path.name))
+    others = sorted(path.name for path in folder.iterdir() if path.is_dir() and _SPLIT_FOLDER.match(path.name))
     if labelled and others:
         raise InputError(f"{folder} has no {use} folder, but has {', '.join(others)}. Name the one that you mean.")
     return _open_recordings(files, entry.name)

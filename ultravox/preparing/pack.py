@@ -21,7 +21,7 @@ _HEADERLESS = (".gsm", ".g722", ".sln")
 
 
 def _embedded(clip: Clip, max_seconds: float) -> tuple[Values, float]:
-    """A whole file keeps its bytes. A segment, a channel, or a file that only its name explains, becomes 24-bit FLAC."""
+    """A whole file keeps its bytes. A segment, a channel or a file with no header becomes 24-bit FLAC."""
     samples, name = clip.read(max_seconds), None if isinstance(clip.file, bytes) else Path(clip.file).name
     if clip == Clip(clip.file) and Path(name or "").suffix.lower() not in _HEADERLESS:
         content = clip.file if isinstance(clip.file, bytes) else Path(clip.file).read_bytes()
