@@ -16,11 +16,12 @@ from transformers.models.whisper.modeling_whisper import WhisperDecoder
 
 from .backbones import Backbone
 from .input_errors import InputError, first_line
-from .loop_guard import LoopGuard, without_loop
+from .loop_guard import looping
 from .model_files import check_revision, hub_revision
 from .ultravox_config import UltravoxConfig
 
-_LOOP_TOKENS = 2
+# A loop is this many copies of a stretch that cover this many tokens. A batch waits for its last row, so it is few.
+_LOOP_COPIES, _LOOP_TOKENS = 3, 24
 # A clip has no speech if Whisper says so, and is unsure of the words that it wrote. Its own limits, 0.6 and -1, are for
 # 30 s: on short clips whisper-base gives noise 0.36 to 0.77, and speech in loud noise under 0.15.
 _NO_SPEECH_CHANCE, _SURE_LOG_CHANCE = 0.3, -0.7
@@ -142,32 +143,33 @@ class HintDecoder:
         `room` is how many tokens each may write.
         """
         settings, end = self.settings, self.settings.eos_token_id
-        guard, running = LoopGuard(_LOOP_TOKENS, end), list(range(len(states)))
-        written, sums = torch.zeros(len(states), 0, dtype=torch.long, device=states.device), states.new_zeros(1).float()
+        running, written, sums = list(range(len(states))), [list[int]() for _ in states], [0.0] * len(states)
         forbidden = torch.arange(self.decoder.config.vocab_size, device=states.device) > end
         forbidden[settings.suppress_tokens or []] = True
-        results = {}
         while running:
             scores = reading.scores(states).masked_fill_(forbidden, -torch.inf)
-            if not (length := written.shape[1]):
+            if not written[running[0]]:
                 scores[:, settings.begin_suppress_tokens or []] = -torch.inf
-            chances, ids = guard(written, scores).log_softmax(1).max(1)
-            written, sums = torch.cat([written, ids[:, None]], 1), sums + chances
+            chances, ids = scores.log_softmax(1).max(1)
             going = []
-            for place, (row, token) in enumerate(zip(running, ids.tolist(), strict=True)):
-                if token != end and length + 1 < room[row]:
+            for place, (row, token, chance) in enumerate(zip(running, ids.tolist(), chances.tolist(), strict=True)):
+                sums[row] += chance
+                if token == end:
+                    continue
+                (tokens := written[row]).append(token)
+                is_full = len(tokens) >= room[row]
+                # A transcript that never ended is no right one, so two copies are taken for its loop.
+                if repeats := looping(tokens, _LOOP_COPIES, _LOOP_TOKENS) or (is_full and looping(tokens, 2, 4)):
+                    written[row], sums[row] = tokens[:-repeats], -math.inf
+                elif not is_full:
                     going.append(place)
-                else:
-                    tokens = written[place, : length + (token != end)].tolist()
-                    once = without_loop(tokens, _LOOP_TOKENS, token == end)
-                    results[row] = once, float(sums[place]) / (length + 1) if once == tokens else -math.inf
             if len(going) < len(running):
                 kept = torch.tensor(going, dtype=torch.long, device=ids.device)
-                running, written, sums = [running[place] for place in going], written[kept], sums[kept]
+                running, ids = [running[place] for place in going], ids[kept]
                 reading.keep(kept)
             if running:
-                states = reading.read(written[:, -1:])[:, 0]
-        return [results[row] for row in range(len(results))]
+                states = reading.read(ids[:, None])[:, 0]
+        return [(tokens, total / (len(tokens) + 1)) for tokens, total in zip(written, sums, strict=True)]
 
     @torch.no_grad()
     def __call__(self, frames: Sequence[torch.Tensor], hot_words: Sequence[Sequence[str]]) -> list[str]:
@@ -180,7 +182,10 @@ class HintDecoder:
         ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], True, -1, padding_side="left")
         states = reading.read(ids.to(self.decoder.device))
         no_speech = reading.scores(states[:, -len(starts[0])]).softmax(1)[:, self.settings.no_timestamps_token_id - 1]
-        room = [self.decoder.config.max_target_positions - len(prompt) for prompt in prompts]
+        # Whisper has room for about 15 tokens a second. A short chunk is allowed twice that.
+        longest, whole = self.decoder.config.max_target_positions, self.decoder.config.max_source_positions
+        sizes = zip(prompts, frames, strict=True)
+        room = [min(longest - len(prompt), 2 * longest * len(chunk) // whole + 1) for prompt, chunk in sizes]
         written = self._write(reading, states[:, -1], room)
         texts = (self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False) for tokens, _ in written)
         return [

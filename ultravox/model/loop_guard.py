@@ -18,7 +18,7 @@ def _repeated(ids: list[int], period: int) -> int:
     return count
 
 
-def _looping(ids: list[int], copies: int, least: int) -> int:
+def looping(ids: list[int], copies: int, least: int) -> int:
     """How many tokens follow the first copy, if `ids` ends in `copies` of a stretch that cover `least` tokens."""
     for period in range(1, len(ids) // copies + 1):
         if (count := _repeated(ids, period)) + period >= max(copies * period, least):
@@ -28,7 +28,7 @@ def _looping(ids: list[int], copies: int, least: int) -> int:
 
 def without_loop(ids: list[int], size: int, has_ended: bool) -> list[int]:
     """A reply that never ended is no right answer, so two copies that cover twice `size` are taken for its loop."""
-    count = size and (_looping(ids, _COPIES, _SIZES * size) or (0 if has_ended else _looping(ids, 2, 2 * size)))
+    count = size and (looping(ids, _COPIES, _SIZES * size) or (0 if has_ended else looping(ids, 2, 2 * size)))
     return ids[: len(ids) - count]
 
 
@@ -47,7 +47,7 @@ class LoopGuard:
         replies = ids[:, self.prompt_length :]
         if not 0 < _SIZES * self.size <= replies.shape[1]:
             return scores
-        if rows := [row for row, reply in enumerate(replies.tolist()) if _looping(reply, _COPIES, _SIZES * self.size)]:
+        if rows := [row for row, reply in enumerate(replies.tolist()) if looping(reply, _COPIES, _SIZES * self.size)]:
             scores = scores.clone()
             scores[rows] = -torch.inf
             scores[rows, self.stop_id] = 0
