@@ -20,6 +20,7 @@ from tests.recordings import manifest, read_rows, speech, write_rows
 from tests.serving.servers import PROMPT, TEXTS, audio, serving, user, wav
 from ultravox import api, serve
 from ultravox.model.input_errors import InputError
+from ultravox.model.messages import DEFAULT_PROMPT
 
 both_ways = pytest.mark.parametrize("stream", [False, True])
 
@@ -189,7 +190,11 @@ def test_a_model_that_answers_bare_clips_is_asked_for_a_transcript(learnt, tmp_p
     (model / "config.json").write_text(json.dumps(config | {"default_prompt": "<|audio|>"}))
     with serving(model) as server:
         file = ("a.wav", wav(speech("left right one")))
-        assert server.client.audio.transcriptions.create(model="any", file=file).text == "left right one"
+        create = server.client.audio.transcriptions.create
+        own, usual, bare = (
+            create(model="any", file=file, prompt=prompt).text for prompt in ("", DEFAULT_PROMPT, "<|audio|>")
+        )
+        assert own == usual != bare
 
 
 def test_models_and_health(served, learnt):
