@@ -26,7 +26,7 @@ def common(varied_rows):
 def ranked(rows, varied_rows, tmp_path_factory):
     folder, shared = tmp_path_factory.mktemp("ranks"), common(varied_rows)
     odd = spoken_rows(folder / "odd", 7)
-    odd[2]["audio"], odd[5]["text"] = "absent.wav", ""
+    odd[2]["audio"], odd[5]["text"] = "absent.wav", None
     odd_rows = write_rows(folder / "odd/rows.jsonl", odd)
     uneven = {"max_steps": 0, "num_epochs": 2, "max_skipped_share": 0.5, "batch_size": 1, "val_sets": odd_rows}
     plans = [

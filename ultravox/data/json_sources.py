@@ -55,7 +55,9 @@ def _lines(path: Path) -> Iterator[tuple[bytes, int]]:
             while size > MAX_ROW_BYTES and part[-1:] not in (b"\n", b""):
                 if (size := size + len(part := stream.readline(MAX_ROW_BYTES))) > _MAX_LINE_BYTES:
                     raise InputError(f"{path}, line {number} is far over a row's limit, {MAX_ROW_BYTES >> 20} MiB.")
-                line += part  # the fingerprint covers all of it
+            if size > len(line):  # the fingerprint covers all of it
+                stream.seek(-size, os.SEEK_CUR)
+                line = stream.read(size)
             yield line, size
 
 
