@@ -18,7 +18,6 @@ from ultravox.data.settings import EvalConfig
 from ultravox.evaluation.estimates import Answer
 from ultravox.evaluation.questions import questions_of
 from ultravox.inference.responder import Request
-from ultravox.model.audio_encoders import FRAMES_PER_SECOND, encoded_seconds
 from ultravox.model.call_constraint import CallConstraint
 from ultravox.model.hints import with_notes
 from ultravox.model.input_errors import InputError
@@ -77,8 +76,7 @@ class Answerer:
             turns = with_transcripts(turns, conversation.transcripts)
         pieces = self.processor.chat.encode_around_audio(self.processor.chat.render(turns, conversation.tools))
         waveforms = [] if from_text else self.waveforms(data_set, index, conversation)
-        seconds = sum(encoded_seconds(len(clip) / SAMPLE_RATE, config.pad_audio_to_30s) for clip in waveforms)
-        tokens = sum(map(len, pieces)) + round(seconds * FRAMES_PER_SECOND / config.stack_factor)
+        tokens = sum(map(len, pieces)) + self.processor.estimated_tokens(waveforms)
         if config.context_length and tokens >= config.context_length:
             raise InputError(f"The row is too long: it has {tokens} tokens, and the LLM takes {config.context_length}.")
         if config.constrain:  # a schema that cannot be followed costs this row, not its batch

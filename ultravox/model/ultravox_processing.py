@@ -12,7 +12,7 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import cached_file
 
-from .audio_encoders import W2V_BERT, WHISPER, frame_count
+from .audio_encoders import FRAMES_PER_SECOND, W2V_BERT, WHISPER, encoded_seconds, frame_count
 from .chat_text import ChatText
 from .input_errors import InputError, first_line
 from .messages import AUDIO_PLACEHOLDER, check_placeholders
@@ -138,6 +138,11 @@ class UltravoxProcessor(transformers.ProcessorMixin):
             bert = audio_config.model_type == W2V_BERT
             chunks.append(values["input_features"][0].T if bert else values["input_values"])
         return chunks
+
+    def estimated_tokens(self, waveforms: Sequence[np.ndarray]) -> int:
+        """About what the clips take in a prompt, without computing their features."""
+        seconds = sum(encoded_seconds(len(clip) / SAMPLE_RATE, self.config.pad_audio_to_30s) for clip in waveforms)
+        return int(seconds * FRAMES_PER_SECOND / self.config.stack_factor)
 
     def token_count(self, chunk: torch.Tensor) -> int:
         frames = frame_count(self.config.audio_config, chunk.shape[1]) - self.config.silent_frames

@@ -5,16 +5,12 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ultravox.engine.decoding import Decoding
 from ultravox.inference.chat_session import ChatSession, decoding_of
-from ultravox.model.audio_encoders import FRAMES_PER_SECOND, encoded_seconds
 from ultravox.model.call_grammar import ANY_CALLS, CallCount
 from ultravox.model.hints import read_hot_words, uses_hints
 from ultravox.model.messages import AUDIO_PLACEHOLDER, DEFAULT_PROMPT, Message, Tool, parameters_by_name, read_tools
 from ultravox.model.request_reading import default_prompt
-from ultravox.model.waveforms import SAMPLE_RATE
 from ultravox.serving.audio_parts import Upload, decode, split_messages
 from ultravox.serving.hearing import Clip
 from ultravox.serving.refusals import Refusal
@@ -98,10 +94,6 @@ class Intake:
         idle = {"top_p": options["top_p"] == 1, "top_k": (options["top_k"] or 0) < 1}
         return {name: None if idle.get(name) else value for name, value in options.items()}
 
-    def _audio_tokens(self, waveforms: list[np.ndarray]) -> int:
-        seconds = sum(encoded_seconds(len(clip) / SAMPLE_RATE, self._config.pad_audio_to_30s) for clip in waveforms)
-        return int(seconds * FRAMES_PER_SECOND / self._config.stack_factor)
-
     def _ask(self, request: ChatRequest, turns: list[Message], tools: list[Tool] | None, uploads: list[Upload]) -> Ask:
         if not any(turn["role"] == "system" for turn in turns):
             turns = [{"role": "system", "content": self._session.system_prompt}, *turns]
@@ -115,7 +107,7 @@ class Intake:
         hot_words = self._session.hot_words if request.hot_words is None else read_hot_words(request.hot_words)
         hints = self._session.hints if request.hints is None else uses_hints(self._config, request.hints)
         waveforms = decode(uploads, self._settings.max_audio_duration_secs)
-        limit.room_after(text_tokens + self._audio_tokens(waveforms))
+        limit.room_after(text_tokens + self._processor.estimated_tokens(waveforms))
         allowed, calls = _allowed_calls(request, tools)
         seed = next(one for one in (request.seed, self._settings.seed, secrets.randbits(62)) if one is not None)
         stop_ids = self._session.model.stop_ids
