@@ -10,8 +10,15 @@ chat_template_kwargs: {tool_listing: names}
 constrain: true
 
 # Whisper's transcript carries over to real voices and rooms, and says when nothing was said. The audio mends its slips.
-# Most clips end in silence of their own, so little is added. Set language to that of your templates.
-hint_config: {enabled: true, language: en, lowercase: true, silence_secs: 1.5, drop_share: 0.2, corrupt_share: 0.3}
+hint_config:
+  enabled: true
+  language: en  # that of your templates
+  context: tools
+  mute_if_empty: true
+  lowercase: true
+  silence_secs: 1.5  # most clips end in silence of their own
+  drop_share: 0.15
+  corrupt_share: 0.3
 
 # Two clean voices must stand for every speaker, room and microphone.
 train_augmentations:
@@ -29,11 +36,11 @@ max_dropped_frames: 7
 frame_dropout: 0.2
 
 # The projector first learns the words, which is cheap, as the LLM does not run.
-alignment_config: {steps: 600, batch_size: 16, lr: 2e-3, frame_dropout: 0.2, weight: 0.3}
+alignment_config: {steps: 400, batch_size: 16, lr: 2e-3, frame_dropout: 0.2, weight: 0.3}
 text_model_lora_config: {r: 16, lora_alpha: 32, target_modules: [q_proj, k_proj, v_proj, o_proj, down_proj]}
 
 batch_size: 4
-max_steps: 360
+num_epochs: 1.6
 lr: 1e-3
 lr_warmup_steps: 10
 lr_scheduler: cosine_with_min_lr

@@ -31,6 +31,7 @@ from ultravox.training.batching.drawn_notes import NoteDrawer, WordPool
 from ultravox.training.checkpoints.run_folder import refuse_changes
 from ultravox.training.setup.feature_settings import HintSettings, HotWordSettings
 from ultravox.training.setup.model_setup import set_up_model
+from ultravox.training.setup.tool_terms import tool_terms
 
 WHISPER = "openai/whisper-tiny"
 CORPUS = runs.ROOT / "ultravox/data/demo_corpus"
@@ -94,6 +95,28 @@ def test_hints_of_short_clips_are_right_and_noise_gets_an_empty_one(loaded, spok
     assert heard[2].hint == ""
 
 
+def test_the_tools_values_become_whispers_context_and_noise_still_gets_an_empty_hint(spoken, tmp_path, log):
+    rooms = {"type": "array", "items": {"enum": ["Kytchen", "Kytchen_Kamera", 3, None]}}
+    tools = [{"type": "function", "function": {"name": "check", "parameters": {"properties": {"rooms": rooms}}}}]
+    rows = [row | {"tools": tools, "hot_words": None} for row in read_rows(spoken)]
+    keys = HINTED | {"max_steps": 1, "batch_size": 1, "hint_config": {"enabled": True, "context": "tools"}}
+    folder = runs.train(tmp_path / "run", write_rows(tmp_path / "rows.jsonl", rows), **keys)
+    processor, model = UltravoxProcessor.from_pretrained(folder), UltravoxModel.from_pretrained(folder)
+    assert model.config.hint_config["context"] == "Kytchen Kamera."
+    said, unsaid = model.hints([processor.features(samples(rows[1])), processor.features(noise(32000))])
+    assert ("Kytchen" in said, unsaid) == (True, "")
+    runs.train(tmp_path / "toolless", spoken, **keys)
+    assert "Whisper gets no context" in log.text
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(st.lists(st.lists(st.sampled_from("abcdefgh"), max_size=4).map(" ".join)))
+def test_the_terms_of_tools_hold_every_word_and_none_is_idle(values):
+    terms = tool_terms([{"function": {"parameters": {"properties": {"enum": {"enum": values}}}}}], 100)
+    assert set(terms) <= set(values) and set(" ".join(terms).split()) == set(" ".join(values).split())
+    assert all(set(term.split()) - set(" ".join(terms[:place]).split()) for place, term in enumerate(terms))
+
+
 def test_training_evaluate_and_the_pipeline_build_one_prompt_and_reply(trained, model, loaded, spoken, tmp_path):
     (runner, processor), rows = loaded, read_rows(spoken)
     text = processor.chat.render([{"role": "user", "content": "Write this: <|audio|> now"}])
@@ -128,6 +151,35 @@ def test_validation_reads_the_hints_that_the_model_is_used_with(trained, model, 
             logits = model(**inputs).logits[0, -len(reply) - 1 : -1]
         losses.append(torch.nn.functional.cross_entropy(logits, reply, reduction="none"))
     assert runs.figures(trained, "val_loss")[-1] == pytest.approx(torch.cat(losses).mean().item(), rel=1e-4)
+
+
+def test_a_clip_with_an_empty_hint_is_muted_in_training_and_in_every_use(spoken, tmp_path):
+    quiet = [tmp_path / f"{seconds}.wav" for seconds in (2, 3)]
+    for file in quiet:
+        file.write_bytes(wav(noise(int(file.stem) * 16000), "FLOAT"))
+    rows = [read_rows(spoken)[2], *({"audio": str(file), "text": ""} for file in quiet)]
+    keys = HINTED | SHORT | {"hint_config": {"enabled": True, "mute_if_empty": True}, "val_steps": 3}
+    keys |= {"alignment_config": {"steps": 1, "batch_size": 3, "weight": 0.3}}
+    sets = [write_rows(tmp_path / f"{index}.jsonl", own) for index, own in enumerate([rows, rows[1:2]])]
+    folder = runs.train(tmp_path / "run", sets[0], **keys, val_sets=sets[1])
+    processor, model = UltravoxProcessor.from_pretrained(folder), UltravoxModel.from_pretrained(folder)
+    runner = load_runner(processor.config, str(folder), torch.device("cpu"))
+    clips = [samples(rows[0]), *(read_audio(file) for file in quiet)]
+    heard = listen(runner, processor, clips)
+    assert [bool(len(clip.vectors)) for clip in heard] == [True, False, False]
+    assert all(len(clip.vectors) for clip in listen(runner, processor, clips, hints=False))
+
+    turns, pipeline = [{"role": "user", "content": DEFAULT_PROMPT}], UltravoxPipeline(model, processor=processor)
+    ids = prompt_ids(processor, processor.chat.render(turns), heard[1:2]).tolist()
+    requests = [{"audio": clip, "sampling_rate": 16000} for clip in clips]
+    assert pipeline.preprocess(requests[2:])["input_ids"][0].tolist() == ids
+    with torch.no_grad():
+        loss = -model(torch.tensor([ids])).logits[0, -1].log_softmax(0)[processor.tokenizer.eos_token_id]
+    assert runs.figures(folder, "val_loss")[-1] == pytest.approx(loss.item(), rel=1e-4)
+    replies = Responder(runner, processor, Decoding(4))([Request(turns, [clip]) for clip in clips])
+    assert pipeline(requests, max_new_tokens=4, batch_size=3) == [reply.text for reply in replies]
+    with serving(folder) as server:
+        assert server.words(user(audio(wav(clips[1], "FLOAT"))), max_tokens=4) == replies[1].text
 
 
 def test_cached_hints_and_sharded_ranks_train_the_model_that_live_hints_do(trained, spoken, tmp_path, log):
@@ -217,6 +269,11 @@ def test_hints_are_dropped_and_corrupted_at_their_rates():
     corrupted = [hint for hint in hints if hint not in (None, text)]
     assert (hints.count(None), len(corrupted)) == pytest.approx((300, 200), abs=40)
     assert jiwer.wer([text] * len(corrupted), corrupted) == pytest.approx(0.15, abs=0.03)
+
+
+def test_speech_that_whisper_missed_trains_without_a_hint_and_is_not_muted():
+    drawer = NoteDrawer(HintSettings(mute_if_empty=True, drop_share=0), HotWordSettings(), WordPool([]))
+    assert [drawer.hint("", np.random.default_rng(0), has_words) for has_words in (True, False)] == [None, ""]
 
 
 @settings(derandomize=True, max_examples=30, deadline=None)

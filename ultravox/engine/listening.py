@@ -12,7 +12,7 @@ from ultravox.engine.audio_packing import AudioChunk, AudioPacker, PackedClips
 from ultravox.engine.packed_encoder import encode_packed_whisper
 from ultravox.engine.runner import ModelRunner
 from ultravox.model.chat_text import AUDIO_ID
-from ultravox.model.hints import note_ids, note_of
+from ultravox.model.hints import is_muted, note_ids, note_of
 from ultravox.model.ultravox_processing import UltravoxProcessor
 
 
@@ -94,7 +94,7 @@ def listen(
     counts = [sum(map(packer.tokens_in, chunks)) for chunks, _ in encoded]
     vectors = runner.hear(runner.stacked_frames(audio), audio).split(counts)
     return [
-        HeardClip(own, note_of(config, hint, terms), hint)
+        HeardClip(own[:0] if is_muted(config, hint) else own, note_of(config, hint, terms), hint)
         for own, (_, hint), terms in zip(vectors, encoded, hot_words, strict=True)
     ]
 

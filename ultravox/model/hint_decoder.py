@@ -92,6 +92,7 @@ class HintDecoder:
     def __init__(self, config: UltravoxConfig, device: torch.device, dtype: torch.dtype, **access: Any) -> None:
         own: Any = config.hint_config
         source, revision, self.language = own["model"], own["revision"], own["language"]
+        self.context = own.get("context") or ""
         check_revision(source, "audio_model", revision)
         self.settings = read_whisper_settings(source, revision, self.language, **access)
         self._whisper = Backbone("audio_tower", "audio_model", config.audio_config, source, revision)
@@ -115,27 +116,31 @@ class HintDecoder:
         """Whisper's encoder as it was published, for a model whose own has been changed."""
         return self._whisper.load(self.decoder.dtype, **self._options)
 
-    def _starts(self, reading: _Reading) -> list[list[int]]:
-        """The control tokens that begin each transcript."""
-        settings, rows = self.settings, len(reading.frames)
+    def _first_look(self, reading: _Reading) -> tuple[list[list[int]], list[float]]:
+        """The control tokens that begin each transcript, and each chunk's chance of holding no speech.
+
+        Both are judged with no earlier text, which would make Whisper expect speech.
+        """
+        settings, rows, device = self.settings, len(reading.frames), self.decoder.device
         first, last = settings.decoder_start_token_id, settings.no_timestamps_token_id
+        scores = reading.scores(reading.read(torch.full((rows, 1), first, device=device))[:, 0])
+        reading.restart()
+        no_speech = scores.softmax(1)[:, last - 1].tolist()
         if not getattr(settings, "is_multilingual", False):
-            return [[first, last]] * rows
-        if self.language:
-            languages = [settings.lang_to_id[f"<|{self.language}|>"]] * rows
-        else:
-            known = torch.tensor(list(settings.lang_to_id.values()), device=self.decoder.device)
-            scores = reading.scores(reading.read(known.new_full((rows, 1), first))[:, 0])
-            languages = known[scores[:, known].argmax(1)].tolist()
-            reading.restart()
-        return [[first, language, settings.task_to_id["transcribe"], last] for language in languages]
+            return [[first, last]] * rows, no_speech
+        ids = [settings.lang_to_id[f"<|{self.language}|>"]] if self.language else list(settings.lang_to_id.values())
+        languages = [ids[place] for place in scores[:, ids].argmax(1).tolist()]
+        return [[first, language, settings.task_to_id["transcribe"], last] for language in languages], no_speech
 
     def _earlier_text(self, hot_words: Sequence[str]) -> list[int]:
-        """Whisper takes the terms for what was said before, and so spells them the same way."""
-        if not hot_words:
-            return []
-        ids = self.tokenizer.encode(f" {', '.join(hot_words)}.", add_special_tokens=False, split_special_tokens=True)
-        return [self.settings.prev_sot_token_id, *ids[: self.decoder.config.max_target_positions // 2 - 1]]
+        """Whisper takes the context and the terms for what was said before, and so spells words the same way."""
+        context, terms = (
+            self.tokenizer.encode(text and f" {text}", add_special_tokens=False, split_special_tokens=True)
+            for text in (self.context, ", ".join(hot_words) + "." if hot_words else "")
+        )
+        room = self.decoder.config.max_target_positions // 2 - 1
+        ids = context[: max(room - len(terms), 0)] + terms[:room]
+        return [self.settings.prev_sot_token_id, *ids] if ids else []
 
     def _write(self, reading: _Reading, states: torch.Tensor, room: list[int]) -> list[tuple[list[int], float]]:
         """Each row's greedy tokens, and their mean log chance, which says nothing for a loop.
@@ -177,11 +182,10 @@ class HintDecoder:
         if not frames:
             return []
         reading = _Reading(self.decoder, frames)
-        starts = self._starts(reading)
+        starts, no_speech = self._first_look(reading)
         prompts = [self._earlier_text(terms) + start for terms, start in zip(hot_words, starts, strict=True)]
         ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], True, -1, padding_side="left")
         states = reading.read(ids.to(self.decoder.device))
-        no_speech = reading.scores(states[:, -len(starts[0])]).softmax(1)[:, self.settings.no_timestamps_token_id - 1]
         # Whisper has room for about 15 tokens a second. A short chunk is allowed twice that.
         longest, whole = self.decoder.config.max_target_positions, self.decoder.config.max_source_positions
         sizes = zip(prompts, frames, strict=True)
@@ -190,7 +194,7 @@ class HintDecoder:
         texts = (self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False) for tokens, _ in written)
         return [
             "" if chance > _NO_SPEECH_CHANCE and sureness < _SURE_LOG_CHANCE else text.strip()
-            for text, (_, sureness), chance in zip(texts, written, no_speech.tolist(), strict=True)
+            for text, (_, sureness), chance in zip(texts, written, no_speech, strict=True)
         ]
 
     def of_clips(

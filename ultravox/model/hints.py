@@ -61,14 +61,19 @@ def note_of(config: UltravoxConfig, hint: str | None, hot_words: Sequence[str] |
     return listed + (own["template"].replace(HINT_FIELD, hint) if own and hint is not None else "")
 
 
+def is_muted(config: UltravoxConfig, hint: str | None) -> bool:
+    """Whether the LLM gets no audio tokens for the clip. Unfamiliar noise then cannot pass for speech."""
+    return hint == "" and bool((config.hint_config or {}).get("mute_if_empty"))
+
+
 def note_ids(chat: ChatText, note: str) -> list[int]:
     return chat.encode(chat.defuse_data(note))
 
 
-def with_notes(chat: ChatText, text: str, notes: Sequence[str]) -> str:
+def with_notes(chat: ChatText, text: str, notes: Sequence[str], muted: Sequence[bool] | None = None) -> str:
     """Chat text with each clip's note after its placeholder, where it gives the tokens of `note_ids`."""
     first, *pieces = text.split(AUDIO_PLACEHOLDER)
     return first + "".join(
-        AUDIO_PLACEHOLDER + (note and chat.defuse_data(note) + TOKEN_BREAK) + piece
-        for note, piece in zip(notes, pieces, strict=True)
+        (TOKEN_BREAK if is_out else AUDIO_PLACEHOLDER) + (note and chat.defuse_data(note) + TOKEN_BREAK) + piece
+        for note, piece, is_out in zip(notes, pieces, muted or [False] * len(notes), strict=True)
     )

@@ -5,7 +5,7 @@ from typing import Any
 import transformers
 
 from .call_constraint import CallConstraint
-from .hints import note_of, read_hot_words, uses_hints, with_notes
+from .hints import is_muted, note_of, read_hot_words, uses_hints, with_notes
 from .reply_reading import Prompt, Reply
 from .request_reading import as_request, clips_of, conversation_of
 
@@ -77,12 +77,12 @@ class UltravoxPipeline(transformers.Pipeline):
         heard: list[Any] = [None] * len(clips)
         if uses_hints(config, hints):
             heard = self.model.hints(list(map(self.processor.features, clips)), terms)
-        notes = (note_of(config, hint, own) for hint, own in zip(heard, terms, strict=True))
-        texts = [
-            with_notes(self.processor.chat, self._prompt(request).text, [next(notes) for _ in clips_of(request)])
-            for request in requests
-        ]
-        return self.processor(texts, clips)
+        notes = [note_of(config, hint, own) for hint, own in zip(heard, terms, strict=True)]
+        muted, texts, end = [is_muted(config, hint) for hint in heard], [], 0
+        for request in requests:
+            own = slice(end, end := end + len(clips_of(request)))
+            texts.append(with_notes(self.processor.chat, self._prompt(request).text, notes[own], muted[own]))
+        return self.processor(texts, [clip for clip, is_out in zip(clips, muted, strict=True) if not is_out])
 
     def _forward(self, input_tensors: Any, prompts: list[Prompt], stop_ids: list[int], **options: Any) -> Any:
         length = input_tensors["input_ids"].shape[1]

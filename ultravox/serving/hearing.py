@@ -26,6 +26,11 @@ class Clip:
         return cls(-1 - int.from_bytes(digest), tuple(hot_words), hints, waveform)
 
 
+def _size(heard: HeardClip) -> int:
+    """A muted clip has no vectors, and must still count."""
+    return max(len(heard.vectors), 1)
+
+
 class Hearing:
     """It keeps the most recent clips, up to `kept_tokens` of them."""
 
@@ -42,10 +47,10 @@ class Hearing:
             ):
                 # Neither the samples nor the rest of the pass's vectors need stay.
                 self._kept[replace(clip, waveform=np.zeros(0))] = replace(heard, vectors=heard.vectors.clone())
-                self._room -= len(heard.vectors)
+                self._room -= _size(heard)
         found = {clip: self._kept[clip] for clip in clips}
         for clip in found:
             self._kept.move_to_end(clip)
         while self._room < 0:
-            self._room += len(self._kept.popitem(last=False)[1].vectors)
+            self._room += _size(self._kept.popitem(last=False)[1])
         return found

@@ -52,12 +52,16 @@ class NoteDrawer:
     hot_words: HotWordSettings
     pool: WordPool
 
-    def hint(self, hint: str | None, rng: np.random.Generator) -> str | None:
+    def hint(self, hint: str | None, rng: np.random.Generator, has_words: bool = True) -> str | None:
         fate = rng.random()
         if hint is None or fate < self.hints.drop_share:
             return None
-        if fate >= self.hints.drop_share + self.hints.corrupt_share:
-            return hint
+        if fate < self.hints.drop_share + self.hints.corrupt_share:
+            hint = self._corrupted(hint, rng)
+        # Muted speech would teach the LLM to guess its reply.
+        return None if has_words and self.hints.mute_if_empty and not hint else hint
+
+    def _corrupted(self, hint: str, rng: np.random.Generator) -> str:
         words = []
         for word in hint.split():
             slip = rng.random() / self.hints.corrupt_word_share

@@ -16,7 +16,7 @@ from ultravox.data.data_set import Row, SkippedRow
 from ultravox.data.settings import DISTILLATION
 from ultravox.data.tokenization import ChatTokenizer, TokenizedChat, TokenSequence
 from ultravox.engine.audio_packing import AudioChunk
-from ultravox.model.hints import note_ids, note_of
+from ultravox.model.hints import is_muted, note_ids, note_of
 from ultravox.model.input_errors import InputError
 from ultravox.model.ultravox_processing import UltravoxProcessor
 from ultravox.model.waveforms import SAMPLE_RATE
@@ -74,6 +74,10 @@ class Drafts:
         pending = iter(hinted)
         clips = (row.clips and [next(pending) if one.hint is None else one for one in row.clips] for row in self.rows)
         return Drafts([replace(row, clips=own) for row, own in zip(self.rows, clips, strict=True)], self.skipped)
+
+    def without_hints(self) -> "Drafts":
+        rows = [replace(row, clips=row.clips and [replace(one, hint=None) for one in row.clips]) for row in self.rows]
+        return Drafts(rows, self.skipped)
 
 
 @dataclass(frozen=True)
@@ -149,23 +153,28 @@ class ExampleMaker:
             return chunks
         return [replace(chunk, dropout=(self.frame_dropout, int(rng.integers(2**62)))) for chunk in chunks]
 
-    def _notes(self, draft: Draft, hints: list[Any]) -> list[list[int]]:
-        terms = draft.conversation.hot_words
-        if self.notes:
-            rng = self._generator(6, draft.row)
-            terms = terms or self.notes.terms(draft.conversation.transcripts or [], rng)
-            hints = [self.notes.hint(hint, rng) for hint in hints]
-        return [note_ids(self.processor.chat, note_of(self.processor.config, hint, terms)) for hint in hints]
+    def _drawn(self, draft: Draft, clips: list[ReadClip]) -> tuple[list[str | None], list[str] | None]:
+        """The hints and the hot words that the LLM reads."""
+        hints, terms, said = [clip.hint for clip in clips], draft.conversation.hot_words, draft.conversation.transcripts
+        if not self.notes:
+            return hints, terms
+        rng = self._generator(6, draft.row)
+        terms = terms or self.notes.terms(said or [], rng)
+        pairs = zip(hints, said or [""] * len(hints), strict=True)
+        return [self.notes.hint(hint, rng, has_words=bool(text)) for hint, text in pairs], terms
 
     def _finish(self, draft: Draft) -> Example:
         chat, taught = draft.chat, (draft.teacher, draft.teacher_states, draft.chat.reply_was_cut)
         if draft.clips is None:
             self.check_length(read := chat.with_transcripts())
             return Example(read, [], 0.0, *taught)
-        rng = self._generator(3, draft.row)
+        rng, config = self._generator(3, draft.row), self.processor.config
+        hints, terms = self._drawn(draft, draft.clips)
         clips = [self._thinned(clip.chunks, rng) for clip in draft.clips]
+        clips = [[] if is_muted(config, hint) else chunks for chunks, hint in zip(clips, hints, strict=True)]
         token_counts = [sum(map(self.collator.packer.tokens_in, chunks)) for chunks in clips]
-        student = chat.with_audio(token_counts, self._notes(draft, [clip.hint for clip in draft.clips]))
+        notes = [note_ids(self.processor.chat, note_of(config, hint, terms)) for hint in hints]
+        student = chat.with_audio(token_counts, notes)
         self.check_length(student)
         seconds = sum((clip.seconds for clip in draft.clips), 0.0)
         example = Example(student, [chunk for chunks in clips for chunk in chunks], seconds, *taught)
@@ -182,8 +191,8 @@ class ExampleMaker:
         targets = [ClipTarget(start, count, self.vocabulary.labels(text)) for start, count, text in clips]
         if not all(target.fits for target in targets):
             return replace(example, has_too_many_tokens=True)
-        # A clip in which nothing is said is all blanks. One whose tokens the vocabulary lacks teaches nothing.
-        said = zip(targets, transcripts, strict=True)
+        # A clip in which nothing is said is all blanks. Muted ones, and tokens outside the vocabulary, teach nothing.
+        said = [(target, text) for target, text in zip(targets, transcripts, strict=True) if target.length]
         return replace(example, targets=[target for target, text in said if len(target.labels) or not text])
 
     def _drafts(self, rows: list[Row]) -> Drafts:
@@ -202,7 +211,8 @@ class ExampleMaker:
         return drafts if self.processor.config.hint_config and drafts.unhinted else self.finished(drafts)
 
     def warm_batch(self, rows: list[Row]) -> WarmBatch:
-        return self.collator.warm_batch(*self._examples(self._drafts(rows)))
+        """The LLM does not run, so no hint is read, and no clip is muted."""
+        return self.collator.warm_batch(*self._examples(self._drafts(rows).without_hints()))
 
 
 def _usable(make: Callable[[Any], Any], items: list[Any], rows: list[Row]) -> tuple[list[Any], list[SkippedRow]]:

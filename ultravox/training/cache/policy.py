@@ -168,6 +168,7 @@ def plan_cache(
         details += (config.pad_audio_to_30s, [vars(one) for one in maker.augmentations], maker.variants.seed)
         if hints := config.hint_config:
             details += (caches_hints(root), *(hints[key] for key in ("revision", "language", "silence_secs")))
+            details += (hints["context"],) if hints["context"] else ()
         encoder = _identity(audio, root, overlay(audio), *details)
     if not (teacher or encoder):
         return None

@@ -81,6 +81,10 @@ class HintSettings:
     """The text after a clip, with {hint} in it. Unset: a new line and 'Transcript: {hint}', or the loaded model's."""
     silence_secs: float | None = None
     """Silence after each clip, without which Whisper's decoder runs on. Unset: 3, or the loaded model's."""
+    context: str | None = None
+    """Text that Whisper reads before each clip; tools lists their enums' values. Unset: none, or the loaded model's."""
+    mute_if_empty: bool | None = None
+    """Give the LLM no audio for a clip in which Whisper finds no speech. Unset: false, or the loaded model's."""
     drop_share: float = 0.2
     """The share of training clips that get no hint."""
     corrupt_share: float = 0.2

@@ -1,14 +1,22 @@
 """Works out a model's hints from a run's settings, before any weights load."""
 
+import logging
+
 from ultravox.inference.transcriber import whisper_language
 from ultravox.model.audio_encoders import WHISPER
 from ultravox.model.hint_decoder import read_whisper_settings
+from ultravox.model.hints import MAX_HOT_WORDS
 from ultravox.model.input_errors import InputError
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.training.setup.feature_settings import HintSettings
+from ultravox.training.setup.tool_terms import tool_terms
 
+log = logging.getLogger(__name__)
+
+_FROM_TOOLS = "tools"
 # What a model keeps, with its value in a new one.
 _KEPT = {"language": None, "lowercase": False, "template": "\nTranscript: {hint}", "silence_secs": 3.0}
+_KEPT |= {"context": None, "mute_if_empty": False}
 
 
 def set_up_hints(wanted: HintSettings, config: UltravoxConfig) -> None:
@@ -21,7 +29,7 @@ def set_up_hints(wanted: HintSettings, config: UltravoxConfig) -> None:
         config.hint_config = None
         return
     # The model names Whisper a second time, since an export may hold a changed encoder in place of its id.
-    stored = config.hint_config or _KEPT | {"model": config.audio_model_id, "revision": config.audio_model_revision}
+    stored = _KEPT | (config.hint_config or {"model": config.audio_model_id, "revision": config.audio_model_revision})
     if config.audio_config.model_type != WHISPER or not stored["model"]:
         raise InputError("hint_config needs an audio_model that names a whole Whisper model.")
     if config.pad_audio_to_30s:
@@ -31,3 +39,15 @@ def set_up_hints(wanted: HintSettings, config: UltravoxConfig) -> None:
         setattr(wanted, key, stored[key] if getattr(wanted, key) is None else getattr(wanted, key))
     read_whisper_settings(str(stored["model"]), stored["revision"], wanted.language)  # type: ignore[arg-type]
     config.hint_config = stored | {key: getattr(wanted, key) for key in _KEPT}
+
+
+def fill_in_context(config: UltravoxConfig) -> None:
+    """For `context: tools`, once the model has the tools of its training rows."""
+    if not config.hint_config or config.hint_config["context"] != _FROM_TOOLS:
+        return
+    terms = tool_terms(config.default_tools or [], MAX_HOT_WORDS)
+    config.hint_config["context"] = ", ".join(terms) + "." if terms else None
+    if terms:
+        log.info("Whisper's context lists values of the tools: %.200s", config.hint_config["context"])
+    else:
+        log.warning("Whisper gets no context, as the training rows share no tools that list text values in an enum.")

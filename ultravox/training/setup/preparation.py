@@ -33,6 +33,7 @@ from ultravox.training.batching.loader import Loader
 from ultravox.training.objectives.alignment import Vocabulary, sampled_transcripts
 from ultravox.training.objectives.validation import Validator
 from ultravox.training.setup.feature_settings import AlignmentSettings
+from ultravox.training.setup.hint_setup import fill_in_context
 from ultravox.training.setup.identity import result_identity
 from ultravox.training.setup.model_setup import ModelSetup, set_up_model, set_up_processor
 from ultravox.training.setup.optimization import check_schedule
@@ -145,6 +146,7 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
         check_for_xla(settings, setup.config)
     processor, tokenizer = set_up_processor(settings, setup)
     adopt_conversations(processor, train_sets, settings.loss_mask_type)
+    fill_in_context(processor.config)
     packs = settings.backend != "xla"
     collator = Collator(
         packed=packs and all_packed(setup.config.text_config, setup.teacher and setup.teacher.config),
