@@ -21,6 +21,7 @@ def benchmarked(folder, rows, scenarios, **keys):
     return list(csv.DictReader((folder / "results.csv").read_text().splitlines()))
 
 
+@pytest.mark.skipif(not tiny_models.LONG, reason="starts two pairs of ranks; set ULTRAVOX_TEST_LONG=1")
 def test_nf4_under_fsdp_reaches_the_stock_recipes_loss(rows, tmp_path):
     llm = tiny_models.save_llm(tmp_path / "llm", hidden_size=64, head_dim=16, intermediate_size=128)
     keys = {"text_model": llm, "quantization_config": {"mode": "nf4"}, "text_model_lora_config": {"r": 2}}

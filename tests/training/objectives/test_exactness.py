@@ -5,7 +5,6 @@ change in the weights is then the gradient.
 """
 
 import itertools
-import os
 
 import pytest
 import torch
@@ -19,10 +18,13 @@ from ultravox.training.objectives import losses
 LR = 0.5
 SGD = {"optimizer": "sgd", "lr": LR, "lr_scheduler": "constant", "max_grad_norm": 0, "max_steps": 2, "save_steps": 1}
 CASES = list(itertools.product(tiny_models.FAMILIES_TO_RUN, ("ce", "kl"), ("frozen", "lora"), ("cache", "live")))
-if not os.environ.get("ULTRAVOX_TEST_LONG"):
+SHARDED_CASES = CASES
+if not tiny_models.LONG:
     # Every combination for Llama, and for the others three in which each choice occurs.
     SOME = {("ce", "lora", "live"), ("kl", "frozen", "cache"), ("kl", "lora", "live")}
     CASES = [case for case in CASES if case[0] == "llama" or case[1:] in SOME]
+    # Sharding sees a family's layers, and neither its loss nor the cache.
+    SHARDED_CASES = [case for case in CASES if case[0] == "llama" or case[1:] == ("kl", "lora", "live")]
 SPECIAL = {
     "checkpointing": runs.LORA | runs.KL | {"gradient_checkpointing": True},
     "token_limit": runs.LORA | runs.KL | {"max_batch_tokens": 40},
@@ -97,7 +99,7 @@ def test_every_encoder_matches_the_reference(name, varied_rows, tmp_path):
 @pytest.fixture(scope="module")
 def sharded_runs(varied_rows, tmp_path_factory):
     folder = tmp_path_factory.mktemp("fsdp")
-    options = {"-".join(case): case_options(folder / "-".join(case), *case) for case in CASES} | SPECIAL
+    options = {"-".join(case): case_options(folder / "-".join(case), *case) for case in SHARDED_CASES} | SPECIAL
     options |= {name: encoder_options(name) for name in ("wav2vec2", "wav2vec2-bert")}
     options |= {name: keys() for name, keys in PUBLISHED.items()}
     sharded = SGD | {"use_fsdp": True, "batch_size": 4}
@@ -107,7 +109,7 @@ def sharded_runs(varied_rows, tmp_path_factory):
     return folder, options
 
 
-@pytest.mark.parametrize("name", [*map("-".join, CASES), *SPECIAL, *PUBLISHED, "wav2vec2", "wav2vec2-bert"])
+@pytest.mark.parametrize("name", [*map("-".join, SHARDED_CASES), *SPECIAL, *PUBLISHED, "wav2vec2", "wav2vec2-bert"])
 def test_fsdp_matches_the_reference(name, sharded_runs, varied_rows):
     folder, options = sharded_runs
     assert_matches_reference(folder / name / "run", varied_rows, options[name])
