@@ -15,7 +15,7 @@ from tests.training.objectives.test_exactness import SGD, assert_matches_referen
 from ultravox import UltravoxConfig
 from ultravox.benchmark.dispatch_counts import counted_step
 from ultravox.engine.compile_policy import Work, choose_compiling
-from ultravox.engine.joined_products import place_side_by_side
+from ultravox.engine.frozen_products import place_side_by_side
 from ultravox.engine.llm_families import FAMILIES
 from ultravox.runtime.ranks import Ranks
 

@@ -16,8 +16,10 @@ from ultravox.engine.llm_families import head_width
 from ultravox.engine.segments import Lanes, Ragged, SegmentLayout, Selection
 
 PACKED_ATTENTION = "ultravox_packed"
-# Past this many scores, storing them costs more memory than explicit products save time.
+# Past this many scores, storing them costs more memory than explicit products save time. Without gradients, only a few
+# lanes' exist at once.
 _MAX_EXPLICIT_SCORES = {"with gradients": 1 << 22, "without": 1 << 25}
+_SCORES_IN_CACHE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,21 @@ def masked_attention(
     scores = (query * scale).unflatten(1, (-1, groups)).flatten(2, 3) @ key.transpose(2, 3)
     if cap is not None:
         scores = torch.tanh(scores / cap) * cap
-    weights = (scores.unflatten(2, (groups, -1)) + mask[:, None]).softmax(-1, dtype=torch.float32).to(value.dtype)
+    weights = (scores.unflatten(2, (groups, -1)) + mask[:, None]).softmax(-1)  # it sums in float32
     return (weights.flatten(2, 3) @ value).unflatten(2, (groups, -1)).flatten(1, 2)
+
+
+@torch.library.custom_op("ultravox::attend_in_blocks", mutates_args=())
+def _attend_in_blocks(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor, scale: float, cap: float | None
+) -> torch.Tensor:
+    """As many lanes at a time as stay in a CPU's cache. It is an operator so that compiled code can hold its loop."""
+    lanes = max(_SCORES_IN_CACHE // (query.shape[1] * mask[0].numel()), 1)
+    blocks = zip(query.split(lanes), key.split(lanes), value.split(lanes), mask.split(lanes), strict=True)
+    return torch.cat([masked_attention(*block, scale, cap, explicit=True) for block in blocks]).contiguous()
+
+
+_attend_in_blocks.register_fake(lambda query, key, value, *_: query.new_empty(*query.shape[:3], value.shape[3]))
 
 
 @dataclass(frozen=True)
@@ -97,7 +112,10 @@ class LaneAttention:
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, cap: float | None
     ) -> torch.Tensor:
         tensors = _selected(query, self.own).transpose(1, 2), self._keys(key), self._keys(value)
-        lanes = masked_attention(*tensors, self.mask, scale, cap, self.explicit)
+        if self.explicit and not torch.is_grad_enabled():
+            lanes = _attend_in_blocks(*tensors, self.mask, scale, cap)
+        else:
+            lanes = masked_attention(*tensors, self.mask, scale, cap, self.explicit)
         return _Unselect.apply(lanes.transpose(1, 2), self.own.slots, self.own.sources, self.own.filled)
 
 
@@ -157,7 +175,8 @@ def attention_for(layout: SegmentLayout, reach: Reach, config: Any, dtype: torch
         return FlashAttention(layout.ragged, reach)
     mask = _mask(lanes, reach, dtype)
     # On a CPU, explicit 16-bit products are twice as fast as the fused kernel, and several times in the backward pass.
-    fits = mask.numel() * heads <= _MAX_EXPLICIT_SCORES["with gradients" if torch.is_grad_enabled() else "without"]
+    kept, case = (mask, "with gradients") if torch.is_grad_enabled() else (mask[0], "without")
+    fits = kept.numel() * heads <= _MAX_EXPLICIT_SCORES[case]
     return LaneAttention(lanes.own, lanes.shared, mask, device.type == "cpu" and dtype != torch.float32 and fits)
 
 

@@ -13,7 +13,7 @@ import torch
 import torch._dynamo
 from torch import nn
 
-from ultravox.engine.joined_products import join_products, place_side_by_side
+from ultravox.engine.frozen_products import place_side_by_side, rewrite_products
 from ultravox.engine.reply_attention import ReplyAttention
 from ultravox.model.input_errors import first_line
 
@@ -74,9 +74,13 @@ def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     return compile_fx(graph, inputs, config_patches={"size_asserts": False, "alignment_asserts": False})
 
 
-def _inductor_with_joined_products(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-    join_products(graph)
-    return _inductor(graph, inputs)
+@functools.cache  # torch compiles anew for a backend that it has not seen
+def _layer_backend(joined: bool) -> Callable[..., Any]:
+    def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        rewrite_products(graph, joined)
+        return _inductor(graph, inputs)
+
+    return backend
 
 
 _OPTIONS: dict[str, Any] = {"fullgraph": True, "dynamic": False}
@@ -92,7 +96,7 @@ def compile_layer(layer: nn.Module, joined: bool) -> None:
     if joined:
         place_side_by_side(layer)
     layer.register_forward_pre_hook(_leave_inputs_open, with_kwargs=True)
-    layer.compile(backend=_inductor_with_joined_products if joined else _inductor, **_OPTIONS)
+    layer.compile(backend=_layer_backend(joined), **_OPTIONS)
 
 
 @functools.cache

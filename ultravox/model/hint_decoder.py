@@ -104,7 +104,8 @@ class HintDecoder:
             dtype=dtype,
             key_mapping={r"^(?:model\.)?decoder\.": ""},
             output_loading_info=True,
-            attn_implementation="sdpa",
+            # For one token in 16 bits, a CPU's fused kernel is four times as slow as explicit products.
+            attn_implementation="eager" if device.type == "cpu" else "sdpa",
             **hub,
             **self._options,
         )

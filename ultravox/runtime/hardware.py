@@ -1,6 +1,7 @@
 """Chooses the device and the dtype, and measures memory."""
 
 import ctypes
+import os
 import platform
 import resource
 import sys
@@ -52,9 +53,14 @@ def tune_allocator(sharded: bool = False) -> None:
 
     Not under FSDP: activations settle in the holes that gathered layers leave, until the heap is as large as the LLM.
     """
+    # oneDNN keeps a megabyte or so for each shape of 16-bit product, a thousand by default. A pass uses a few dozen.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 256 << 10 if sharded else 32 << 20)
+        # A projector's gradient is larger than 32 MiB, but an old glibc refuses more than that.
+        for limit in (256 << 10,) if sharded else (32 << 20, 256 << 20):
+            libc.mallopt(_M_MMAP_THRESHOLD, limit)
         libc.mallopt(_M_TRIM_THRESHOLD, 16 << 20 if sharded else 1 << 30)
 
 

@@ -1,6 +1,7 @@
-"""Frozen linear layers that read the same input, such as q, k and v, multiply as one in compiled code.
+"""How frozen linear layers multiply in compiled code: by the faster library, and as one where they share an input.
 
-Their weights are made neighbours in memory, so that there is no second copy, and each keeps its name and its shape.
+The weights of q, k and v, or gate and up, are made neighbours in memory, so that there is no second copy, and each
+keeps its name and its shape.
 """
 
 import collections
@@ -12,10 +13,19 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
+from ultravox.runtime.hardware import device_name
+
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 _LIBRARY = torch.library.Library("ultravox", "FRAGMENT")
-_LIBRARY.define("joined_product(Tensor rows, Tensor[] weights, bool backward) -> Tensor")
+_LIBRARY.define("frozen_product(Tensor rows, Tensor[] weights, bool backward) -> Tensor")
+
+# torch gives float32 products to MKL, which runs at half of oneDNN's rate on AMD's AVX-512.
+_MKL_IS_SLOW = torch.backends.mkldnn.is_available() and all(word in device_name("cpu") for word in ("AMD", "AVX512"))
+
+
+def prefers_onednn(device: torch.device, dtype: torch.dtype) -> bool:
+    return _MKL_IS_SLOW and device.type == "cpu" and dtype == torch.float32
 
 
 def place_side_by_side(layer: nn.Module) -> None:
@@ -40,7 +50,10 @@ def _as_one(weights: list[torch.Tensor]) -> torch.Tensor | None:
 def _product(rows: torch.Tensor, weights: list[torch.Tensor], backward: bool) -> torch.Tensor:
     joined = _as_one(weights)
     joined = torch.cat(weights) if joined is None else joined  # a family that calls them in another order
-    return torch.mm(rows, joined) if backward else F.linear(rows, joined)
+    joined = joined.T if backward else joined
+    if prefers_onednn(rows.device, rows.dtype):
+        return torch.ops.mkldnn._linear_pointwise(rows, joined, None, "none", [], "")
+    return F.linear(rows, joined)
 
 
 def _shape(rows: torch.Tensor, weights: list[torch.Tensor], backward: bool) -> torch.Tensor:
@@ -53,12 +66,12 @@ def _keep(ctx: Any, inputs: Any, output: Any) -> None:
 
 def _gradient(ctx: Any, upstream: torch.Tensor) -> Any:
     weights = list(ctx.saved_tensors)
-    return torch.ops.ultravox.joined_product(upstream, weights, True), [None] * len(weights), None
+    return torch.ops.ultravox.frozen_product(upstream, weights, True), [None] * len(weights), None
 
 
-_LIBRARY.impl("joined_product", _product, "CompositeExplicitAutograd")
-torch.library.register_fake("ultravox::joined_product", _shape)
-torch.library.register_autograd("ultravox::joined_product", _gradient, setup_context=_keep)
+_LIBRARY.impl("frozen_product", _product, "CompositeExplicitAutograd")
+torch.library.register_fake("ultravox::frozen_product", _shape)
+torch.library.register_autograd("ultravox::frozen_product", _gradient, setup_context=_keep)
 
 
 def _frozen_weight(node: fx.Node) -> Any:
@@ -70,23 +83,23 @@ def _frozen_weight(node: fx.Node) -> Any:
     return weight if frozen and value.dtype == node.meta["example_value"].dtype else None
 
 
-def join_products(module: fx.GraphModule) -> None:
+def rewrite_products(module: fx.GraphModule, joined: bool) -> None:
     """Rewrites a graph that torch.compile has captured, and those inside it, such as a checkpointed layer's."""
     for inner in module.children():
         if isinstance(inner, fx.GraphModule):
-            join_products(inner)
-    graph, by_input = module.graph, collections.defaultdict(list)
+            rewrite_products(inner, joined)
+    graph, groups = module.graph, collections.defaultdict(list)
     for node in graph.nodes:
         if _frozen_weight(node) is not None:
-            by_input[node.args[0]].append(node)
-    for inputs, nodes in by_input.items():
-        if len(nodes) == 1:
-            continue
-        weights: list[Any] = [node.args[1] for node in nodes]
+            groups[node.args[0] if joined else node.name].append(node)
+    for nodes in groups.values():
+        inputs, weights = nodes[0].args[0], [node.args[1] for node in nodes]
         values = [weight.meta["example_value"] for weight in weights]
+        if len(nodes) == 1 and not prefers_onednn(values[0].device, values[0].dtype):
+            continue
         with graph.inserting_before(nodes[0]):
             rows = graph.call_method("flatten", (graph.call_method("to", (inputs, values[0].dtype)), 0, -2))
-            product = graph.call_function(torch.ops.ultravox.joined_product.default, (rows, weights, False))
+            product = graph.call_function(torch.ops.ultravox.frozen_product.default, (rows, weights, False))
             product = graph.call_method("unsqueeze", (product, 0))  # a packed sequence is a batch of one
             parts = graph.call_method("split", (product, [len(value) for value in values], -1))
         for place, node in enumerate(nodes):
