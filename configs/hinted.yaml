@@ -3,20 +3,21 @@
 text_model: HuggingFaceTB/SmolLM2-135M-Instruct
 audio_model: openai/whisper-base
 projector_hidden_size: 1024
+stack_factor: 6
 
 # Remove lowercase if your transcripts have capitals and punctuation: the LLM copies best what is written like its reply.
-hint_config: {enabled: true, lowercase: true, drop_share: 0.35, corrupt_share: 0.1}
+hint_config: {enabled: true, lowercase: true, trust: 2, drop_share: 0.35, corrupt_share: 0.05}
 hot_words_config: {share: 0.2, distractors: 20}
 
-alignment_config: {steps: 600, batch_size: 16, lr: 2e-3, frame_dropout: 0.15, weight: 0.3}
-text_model_lora_config: {r: 16, lora_alpha: 32, target_modules: [q_proj, k_proj, v_proj]}
+alignment_config: {steps: 800, batch_size: 16, lr: 2e-3, frame_dropout: 0.15, weight: 0.3}
+text_model_lora_config: {r: 16, lora_alpha: 32, target_modules: [q_proj, k_proj, v_proj, o_proj]}
 max_dropped_frames: 7
 frame_dropout: 0.2
 loop_guard_tokens: 4
 
 batch_size: 4
-max_steps: 250  # for about four hours of speech; raise both numbers of steps with more
+max_steps: 350  # for about four hours of speech; raise both numbers of steps with more
 lr: 1e-3
 lr_warmup_steps: 10
 lr_scheduler: cosine_with_min_lr
-lr_scheduler_kwargs: {min_lr_rate: 0.05}
+lr_scheduler_kwargs: {min_lr_rate: 0.02}

@@ -22,6 +22,7 @@ from ultravox.inference.responder import Request, Responder
 from ultravox.model.audio_encoders import encode_chunks
 from ultravox.model.chat_text import AUDIO_ID
 from ultravox.model.hint_decoder import HintDecoder
+from ultravox.model.hint_trust import HintTrust
 from ultravox.model.hints import in_lower_case, note_of, read_hot_words, with_notes
 from ultravox.model.input_errors import InputError
 from ultravox.model.messages import DEFAULT_PROMPT
@@ -35,7 +36,7 @@ from ultravox.training.setup.tool_terms import tool_terms
 
 WHISPER = "openai/whisper-tiny"
 CORPUS = runs.ROOT / "ultravox/data/demo_corpus"
-HINTED = {"audio_model": WHISPER, "hint_config": {"enabled": True, "lowercase": True}}
+HINTED = {"audio_model": WHISPER, "hint_config": {"enabled": True, "lowercase": True, "silence_secs": 3}}
 SHORT = {"batch_size": 2, "max_steps": 3}
 
 
@@ -158,7 +159,7 @@ def test_a_clip_with_an_empty_hint_is_muted_in_training_and_in_every_use(spoken,
     for file in quiet:
         file.write_bytes(wav(noise(int(file.stem) * 16000), "FLOAT"))
     rows = [read_rows(spoken)[2], *({"audio": str(file), "text": ""} for file in quiet)]
-    keys = HINTED | SHORT | {"hint_config": {"enabled": True, "mute_if_empty": True}, "val_steps": 3}
+    keys = HINTED | SHORT | {"hint_config": {"enabled": True, "mute_if_empty": True, "silence_secs": 3}, "val_steps": 3}
     keys |= {"alignment_config": {"steps": 1, "batch_size": 3, "weight": 0.3}}
     sets = [write_rows(tmp_path / f"{index}.jsonl", own) for index, own in enumerate([rows, rows[1:2]])]
     folder = runs.train(tmp_path / "run", sets[0], **keys, val_sets=sets[1])
@@ -299,6 +300,44 @@ def test_infer_and_the_server_read_the_hints_and_hot_words_that_evaluate_reads(t
             assert server.words(asked, max_tokens=6, extra_body={"hot_words": terms, "hints": hints}) == wanted.text
             found.add(wanted.text)
     assert len(found) == 3
+
+
+def test_a_trusted_hint_is_the_reply_of_a_model_that_knows_nothing_in_every_use(spoken, tmp_path):
+    folder = runs.train(
+        tmp_path / "run", spoken, **HINTED | SHORT | {"hint_config": HINTED["hint_config"] | {"trust": 50}}
+    )
+    processor, clips = UltravoxProcessor.from_pretrained(folder), [samples(row) for row in read_rows(spoken)]
+    runner = load_runner(processor.config, str(folder), torch.device("cpu"))
+    hints = [in_lower_case(clip.hint) for clip in listen(runner, processor, clips)]
+    requests = [Request([{"role": "user", "content": DEFAULT_PROMPT}], [clip]) for clip in clips]
+    assert [reply.text for reply in Responder(runner, processor, Decoding(80))(requests)] == hints
+    assert "".join(ChatSession(runner, processor).reply(None, clips[:1])) == hints[0]
+    pipeline = UltravoxPipeline(UltravoxModel.from_pretrained(folder), processor=processor)
+    given = [{"audio": clip, "sampling_rate": 16000} for clip in clips]
+    assert pipeline(given, batch_size=3) == pipeline(given[:1], num_beams=2) + hints[1:] == hints
+    assert pipeline(given[0], hints=False, max_new_tokens=8) not in hints[0]
+    with serving(folder) as server:
+        assert server.words(user(audio(wav(clips[0], "FLOAT")))) == hints[0]
+
+
+@pytest.mark.parametrize(
+    ("reply", "favoured"),
+    [
+        ([], [1]),
+        ([1, 2], [3]),
+        ([1, 9], []),  # in a word of its own
+        ([1, 9, 3], [2]),  # after a changed word
+        ([1, 9, 2], [3]),  # an added one
+        ([1, 3, 2, 5], [6]),  # a missing one
+        ([1, 2, 3, 2], [5]),  # a word that the hint has twice
+        ([1, 2, 3, 2, 5, 6], [0]),
+    ],
+)
+def test_trust_favours_the_token_that_follows_the_replys_place_in_its_hint(reply, favoured):
+    trust = HintTrust([[1, 2, 3, 2, 5, 6], []], 2.5, stop_ids=[0], prompt_length=1)
+    trust(torch.tensor([[7, 8, 8]] * 2), torch.zeros(2, 10))  # another beam was here before
+    scores = trust(torch.tensor([[7, *reply]] * 2), torch.ones(2, 10))
+    assert scores.tolist() == [[3.5 if token in favoured else 1 for token in range(10)], [1] * 10]
 
 
 def test_turning_hints_off_lets_a_hinted_model_be_padded_for_gguf(trained, spoken, tmp_path):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ultravox.engine.compiling import keep_compiled_code, why_not_compilable
+from ultravox.engine.frozen_products import prefers_onednn
 from ultravox.engine.llm_families import is_dense, packed_family
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.runtime.ranks import Ranks
@@ -15,6 +16,8 @@ _COMPILING_SECONDS = 90
 # The seconds that compiling saves a CPU in one direction through one layer: in dispatching, and for each token and
 # unit of the layer's width, in element-wise work. The method is in docs/performance.md.
 _SAVED_EACH_PASS, _SAVED_EACH_VALUE = 2e-4, 1.2e-8
+# And where compiled layers multiply by oneDNN, for each token and square of the width.
+_SAVED_EACH_SQUARE = 8e-11
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,9 @@ def _why_auto_declines(config: UltravoxConfig, work: Work, ranks: Ranks) -> str 
         return "compiled layers have not been run on a GPU. --torch_compile true tries them"
     if device != "cpu":
         return f"auto does not compile for {device}"
-    saved = text.num_hidden_layers * (
-        work.passes * _SAVED_EACH_PASS + work.tokens * text.hidden_size * _SAVED_EACH_VALUE
-    )
+    width = text.hidden_size
+    each_token = width * (_SAVED_EACH_VALUE + width * _SAVED_EACH_SQUARE * prefers_onednn(ranks.device, config.dtype))
+    saved = text.num_hidden_layers * (work.passes * _SAVED_EACH_PASS + work.tokens * each_token)
     if saved < _COMPILING_SECONDS:
         return f"that would save about {saved:.0f} s, and take about {_COMPILING_SECONDS} s"
     return None

@@ -7,13 +7,14 @@ import torch
 import transformers
 
 from ultravox.model.call_constraint import CallConstraint
+from ultravox.model.hint_trust import HintTrust
 from ultravox.model.loop_guard import LoopGuard
 from ultravox.model.ultravox_model import UltravoxModel
 
 
 @dataclass(frozen=True)
 class Decoding:
-    """Greedy at temperature 0. Otherwise each row samples from its own seed. `constraint` serves one batch."""
+    """Greedy at temperature 0. Otherwise each row has its own seed. `constraint` and `trust` serve one batch."""
 
     max_new_tokens: int
     temperature: float = 0.0
@@ -23,6 +24,7 @@ class Decoding:
     top_p: float | None = None
     repetition_penalty: float | None = None
     loop_guard_tokens: int | None = None  # None: the model's own
+    trust: HintTrust | None = None
 
 
 class _RowSampler:
@@ -54,7 +56,8 @@ class TokenChooser:
     """
 
     def __init__(self, decoding: Decoding, model: UltravoxModel, device: torch.device, prompt_length: int = 0) -> None:
-        self.prompt_length, self.constraint = prompt_length, decoding.constraint
+        self.prompt_length = prompt_length
+        self.steering = [one for one in (decoding.trust, decoding.constraint) if one]
         guard = model.config.loop_guard_tokens if decoding.loop_guard_tokens is None else decoding.loop_guard_tokens
         self.guard = LoopGuard(guard, next(iter(model.stop_ids), 0))
         penalty = decoding.repetition_penalty
@@ -64,11 +67,12 @@ class TokenChooser:
     def keep(self, places: list[int]) -> None:
         """Only these rows of the batch go on."""
         self.sampler.keep(places)
-        if self.constraint:
-            self.constraint.keep(places)
+        for one in self.steering:
+            one.keep(places)
 
     def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         written = ids[:, self.prompt_length :]
         scores = self.penalty(ids, scores) if self.penalty else scores
-        scores = self.constraint(written, scores) if self.constraint else scores
+        for one in self.steering:
+            scores = one(written, scores)
         return self.sampler(written, self.guard(written, scores))

@@ -2,16 +2,18 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from ultravox.engine.attention import PACKED_ATTENTION
 from ultravox.engine.audio_packing import AudioChunk, AudioPacker, PackedClips
+from ultravox.engine.decoding import Decoding
 from ultravox.engine.packed_encoder import encode_packed_whisper
 from ultravox.engine.runner import ModelRunner
 from ultravox.model.chat_text import AUDIO_ID
+from ultravox.model.hint_trust import HintTrust
 from ultravox.model.hints import is_muted, note_ids, note_of
 from ultravox.model.ultravox_processing import UltravoxProcessor
 
@@ -105,6 +107,14 @@ def prompt_ids(processor: UltravoxProcessor, text: str, clips: Sequence[HeardCli
     for clip, piece in zip(clips, pieces, strict=True):
         ids += [AUDIO_ID] * len(clip.vectors) + note_ids(processor.chat, clip.note) + piece
     return np.array(ids, np.int64)
+
+
+def trusting(
+    decoding: Decoding, runner: ModelRunner, processor: UltravoxProcessor, heard: Sequence[Sequence[HeardClip]]
+) -> Decoding:
+    """`decoding`, for a batch whose rows have these clips."""
+    hints, model = [[clip.hint for clip in clips] for clips in heard], runner.model
+    return replace(decoding, trust=HintTrust.of(model.config, processor.chat, hints, model.stop_ids))
 
 
 def joined_vectors(runner: ModelRunner, clips: Sequence[HeardClip]) -> torch.Tensor:

@@ -48,7 +48,8 @@ class Transcriber:
         ).to(self.model.device, self.model.dtype)
         # Timestamps are how Whisper moves its 30 s window through a longer clip.
         ids = self.model.generate(**inputs, return_timestamps=long, **self.options)
-        return [text.strip() for text in self.processor.batch_decode(ids, skip_special_tokens=True)]
+        texts = self.processor.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return [text.strip() for text in texts]
 
     def __call__(self, clips: list[np.ndarray]) -> list[str]:
         texts: dict[int, str] = {}

@@ -192,11 +192,17 @@ class HintDecoder:
         sizes = zip(prompts, frames, strict=True)
         room = [min(longest - len(prompt), 2 * longest * len(chunk) // whole + 1) for prompt, chunk in sizes]
         written = self._write(reading, states[:, -1], room)
-        texts = (self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False) for tokens, _ in written)
-        return [
-            "" if chance > _NO_SPEECH_CHANCE and sureness < _SURE_LOG_CHANCE else text.strip()
-            for text, (_, sureness), chance in zip(texts, written, no_speech, strict=True)
-        ]
+        hints = []
+        for (tokens, sureness), prompt, chance in zip(written, prompts, no_speech, strict=True):
+            text, earlier = (self._text(ids) for ids in (tokens, prompt))
+            # In noise, Whisper may read its earlier text back, and be sure of it.
+            is_doubtful = sureness < _SURE_LOG_CHANCE or text.strip(".,") in earlier
+            hints.append("" if chance > _NO_SPEECH_CHANCE and is_doubtful else text)
+        return hints
+
+    def _text(self, ids: list[int]) -> str:
+        words = [token for token in ids if token < self.settings.eos_token_id]
+        return str(self.tokenizer.decode(words, clean_up_tokenization_spaces=False)).strip()
 
     def of_clips(
         self, frames: Sequence[torch.Tensor], chunk_counts: Sequence[int], hot_words: Sequence[Sequence[str]]

@@ -52,13 +52,17 @@ def in_lower_case(text: str) -> str:
     return " ".join("".join(mark if stays(place) else " " for place, mark in enumerate(text)).split())
 
 
+def as_written(config: UltravoxConfig, hint: str) -> str:
+    return in_lower_case(hint) if (config.hint_config or {}).get("lowercase") else hint
+
+
 def note_of(config: UltravoxConfig, hint: str | None, hot_words: Sequence[str] | None) -> str:
     """An empty hint says that Whisper heard nothing. With None, the model must go by the audio."""
     terms = list(hot_words or [])
     if (own := config.hint_config) and own["lowercase"]:
-        hint, terms = hint and in_lower_case(hint), [term.lower() for term in terms]
+        terms = [term.lower() for term in terms]
     listed = _HOT_WORDS_LABEL + ", ".join(terms) if terms else ""
-    return listed + (own["template"].replace(HINT_FIELD, hint) if own and hint is not None else "")
+    return listed + (own["template"].replace(HINT_FIELD, as_written(config, hint)) if own and hint is not None else "")
 
 
 def is_muted(config: UltravoxConfig, hint: str | None) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 import transformers
 
 from .call_constraint import CallConstraint
+from .hint_trust import HintTrust
 from .hints import is_muted, note_of, read_hot_words, uses_hints, with_notes
 from .reply_reading import Prompt, Reply
 from .request_reading import as_request, clips_of, conversation_of
@@ -78,17 +79,20 @@ class UltravoxPipeline(transformers.Pipeline):
         if uses_hints(config, hints):
             heard = self.model.hints(list(map(self.processor.features, clips)), terms)
         notes = [note_of(config, hint, own) for hint, own in zip(heard, terms, strict=True)]
-        muted, texts, end = [is_muted(config, hint) for hint in heard], [], 0
+        muted, texts, of_rows, end = [is_muted(config, hint) for hint in heard], [], [], 0
         for request in requests:
             own = slice(end, end := end + len(clips_of(request)))
             texts.append(with_notes(self.processor.chat, self._prompt(request).text, notes[own], muted[own]))
-        return self.processor(texts, [clip for clip, is_out in zip(clips, muted, strict=True) if not is_out])
+            of_rows.append(heard[own])
+        inputs = self.processor(texts, [clip for clip, is_out in zip(clips, muted, strict=True) if not is_out])
+        return {**inputs, "hints": of_rows} if (config.hint_config or {}).get("trust") else inputs
 
     def _forward(self, input_tensors: Any, prompts: list[Prompt], stop_ids: list[int], **options: Any) -> Any:
-        length = input_tensors["input_ids"].shape[1]
+        length, hints = input_tensors["input_ids"].shape[1], input_tensors.pop("hints", [])
+        steering: list[Any] = [HintTrust.of(self.model.config, self.processor.chat, hints, stop_ids, length)]
         if options.pop("constrain"):
-            constraint = CallConstraint(self.processor.replies, [one.tools for one in prompts], stop_ids, length)
-            options["logits_processor"] = [*(options.get("logits_processor") or []), constraint]
+            steering.append(CallConstraint(self.processor.replies, [one.tools for one in prompts], stop_ids, length))
+        options["logits_processor"] = [*(options.get("logits_processor") or []), *filter(None, steering)]
         return self.model.generate(**input_tensors, **sampling_options(options))[:, length:]
 
     def postprocess(

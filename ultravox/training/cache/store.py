@@ -30,7 +30,7 @@ def group_sizes(device: torch.device, hints: bool = False) -> tuple[int, int]:
 
     Whisper's decoder reads all its weights for each token, so with `hints` more clips share that.
     """
-    clips, texts = (32, 64) if device.type == "cuda" else (8, 16)
+    clips, texts = (32, 64) if device.type == "cuda" else (8, 32)
     return clips * (2 if hints else 1), texts
 
 

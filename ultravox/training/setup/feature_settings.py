@@ -80,11 +80,13 @@ class HintSettings:
     template: str | None = None
     """The text after a clip, with {hint} in it. Unset: a new line and 'Transcript: {hint}', or the loaded model's."""
     silence_secs: float | None = None
-    """Silence after each clip, without which Whisper's decoder runs on. Unset: 3, or the loaded model's."""
+    """Silence after each clip, without which Whisper's decoder runs on. Unset: 8, or the loaded model's."""
     context: str | None = None
     """Text that Whisper reads before each clip; tools lists their enums' values. Unset: none, or the loaded model's."""
     mute_if_empty: bool | None = None
     """Give the LLM no audio for a clip in which Whisper finds no speech. Unset: false, or the loaded model's."""
+    trust: float | None = None
+    """A reply leaves its hint only for a token whose logit is this much higher. Unset: 0, or the loaded model's."""
     drop_share: float = 0.2
     """The share of training clips that get no hint."""
     corrupt_share: float = 0.2
@@ -101,6 +103,8 @@ class HintSettings:
             )
         if self.silence_secs is not None and not 0.1 <= self.silence_secs <= 15:
             raise InputError("hint_config.silence_secs must be from 0.1 to 15.")
+        if self.trust is not None and not 0 <= self.trust <= 100:
+            raise InputError("hint_config.trust must be from 0 to 100.")
         if self.template is not None and self.template.count("{hint}") != 1:
             raise InputError("hint_config.template must hold {hint} once.")
 

@@ -15,8 +15,8 @@ log = logging.getLogger(__name__)
 
 _FROM_TOOLS = "tools"
 # What a model keeps, with its value in a new one.
-_KEPT = {"language": None, "lowercase": False, "template": "\nTranscript: {hint}", "silence_secs": 3.0}
-_KEPT |= {"context": None, "mute_if_empty": False}
+_KEPT = {"language": None, "lowercase": False, "template": "\nTranscript: {hint}", "silence_secs": 8.0}
+_KEPT |= {"context": None, "mute_if_empty": False, "trust": 0.0}
 
 
 def set_up_hints(wanted: HintSettings, config: UltravoxConfig) -> None:
