@@ -5,7 +5,7 @@ audio_model: openai/whisper-base
 projector_hidden_size: 1024
 
 # The LLM stays frozen, so it forgets nothing. It reads the hint as the user's own words, after the clip.
-hint_config: {enabled: true, template: "\n{hint}", drop_share: 0.05, corrupt_share: 0.3}
+hint_config: {enabled: true, template: "\n{hint}", drop_share: 0, corrupt_share: 0.1}
 loss_config: {loss_function: KL_Divergence}
 max_response_tokens: 20
 
@@ -17,11 +17,11 @@ augmentation_variants: 1
 max_dropped_frames: 7
 frame_dropout: 0.1
 
-alignment_config: {steps: 200, batch_size: 16, lr: 2e-3, frame_dropout: 0.15, weight: 0.1}
+# A warm start would learn a few hundred requests by heart. With hours of speech, add hinted.yaml's alignment_config.
 
 batch_size: 4
 max_steps: 100
-lr: 5e-4
+lr: 1e-3
 lr_warmup_steps: 5
 lr_scheduler: cosine_with_min_lr
 lr_scheduler_kwargs: {min_lr_rate: 0.1}

@@ -6,7 +6,7 @@ projector_hidden_size: 1024
 stack_factor: 6
 
 # Remove lowercase if your transcripts have capitals and punctuation: the LLM copies best what is written like its reply.
-hint_config: {enabled: true, lowercase: true, trust: 2, drop_share: 0.35, corrupt_share: 0.05}
+hint_config: {enabled: true, lowercase: true, trust: 5, drop_share: 0.35, corrupt_share: 0.05}
 hot_words_config: {share: 0.2, distractors: 20}
 
 alignment_config: {steps: 800, batch_size: 16, lr: 2e-3, frame_dropout: 0.15, weight: 0.3}
