@@ -78,7 +78,7 @@ def masked_attention(
     scores = (query * scale).unflatten(1, (-1, groups)).flatten(2, 3) @ key.transpose(2, 3)
     if cap is not None:
         scores = torch.tanh(scores / cap) * cap
-    weights = (scores.unflatten(2, (groups, -1)) + mask[:, None]).softmax(-1)  # it sums in float32
+    weights = (scores.unflatten(2, (groups, -1)) + mask[:, None]).softmax(-1).to(value.dtype)  # it sums in float32
     return (weights.flatten(2, 3) @ value).unflatten(2, (groups, -1)).flatten(1, 2)
 
 
