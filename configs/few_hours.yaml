@@ -5,18 +5,23 @@ audio_model: openai/whisper-small
 projector_hidden_size: 1024
 
 # First the projector learns to write the LLM's own embeddings of the words. Then the LLM learns to read them.
-alignment_config: {steps: 700, batch_size: 16, lr: 2e-3, frame_dropout: 0.15, weight: 0.3}
+alignment_config: {steps: 1200, batch_size: 16, lr: 2e-3, frame_dropout: 0.15, weight: 0.3}
 text_model_lora_config: {r: 16, lora_alpha: 32, target_modules: [q_proj, k_proj, v_proj]}
 
 # With so little speech, the projector would memorise it, and the LLM would never meet a misheard word.
+train_augmentations: [{name: speed, rate: [0.88, 1.12]}]
+augmentation_variants: 2
 max_dropped_frames: 7
 frame_dropout: 0.2
+
+# CTC keeps a transcript in step with the audio, where a small LLM would skip words or run on.
+ctc_guide: 1.5
 
 # Set this to 0 if replies rightly repeat themselves, as spelled names and phone numbers do.
 loop_guard_tokens: 4
 
 batch_size: 4
-max_steps: 500  # for about four hours of speech; raise both numbers of steps with more
+max_steps: 300  # for about four hours of speech; raise both numbers of steps with more
 lr: 1e-3
 lr_warmup_steps: 10
 lr_scheduler: cosine_with_min_lr

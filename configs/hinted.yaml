@@ -6,17 +6,25 @@ projector_hidden_size: 1024
 stack_factor: 6
 
 # Remove lowercase if your transcripts have capitals and punctuation: the LLM copies best what is written like its reply.
-hint_config: {enabled: true, lowercase: true, trust: 5, drop_share: 0.35, corrupt_share: 0.05}
+hint_config:
+  enabled: true
+  lowercase: true
+  beams: 6
+  rescorer: HuggingFaceTB/SmolLM2-135M-Instruct  # it knows English; for another language, name an LLM that knows that
+  trust: 5
+  drop_share: 0.35
+  corrupt_share: 0.05
 hot_words_config: {share: 0.2, distractors: 20}
 
 alignment_config: {steps: 800, batch_size: 16, lr: 2e-3, frame_dropout: 0.15, weight: 0.3}
 text_model_lora_config: {r: 16, lora_alpha: 32, target_modules: [q_proj, k_proj, v_proj, o_proj]}
 max_dropped_frames: 7
 frame_dropout: 0.2
+ctc_guide: 1.5  # for clips with no hint
 loop_guard_tokens: 4
 
 batch_size: 4
-max_steps: 350  # for about four hours of speech; raise both numbers of steps with more
+max_steps: 300  # for about four hours of speech; raise both numbers of steps with more
 lr: 1e-3
 lr_warmup_steps: 10
 lr_scheduler: cosine_with_min_lr

@@ -1,8 +1,10 @@
 """Compiled layers, through whole runs. ULTRAVOX_TEST_LONG=1 compiles every packed family, which takes a while."""
 
+import gc
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,12 +12,13 @@ import transformers
 
 from tests import runs, tiny_models
 from tests.evaluation.test_evaluate import predicted
+from tests.recordings import manifest
 from tests.training.checkpoints.test_resume import cut_back
 from tests.training.objectives.test_exactness import SGD, assert_matches_reference, case_options
 from ultravox import UltravoxConfig
 from ultravox.benchmark.dispatch_counts import counted_step
 from ultravox.engine.compile_policy import Work, choose_compiling
-from ultravox.engine.frozen_products import place_side_by_side
+from ultravox.engine.frozen_products import leave_the_file, place_side_by_side
 from ultravox.engine.llm_families import FAMILIES
 from ultravox.runtime.ranks import Ranks
 
@@ -46,6 +49,14 @@ def test_compiled_layers_match_the_reference_under_fsdp(name, varied_rows, tmp_p
     keys = options(tmp_path, name) | ({} if LONG else {"loss_config": {"loss_function": "ce"}})
     runs.train_on_ranks([runs.flags(tmp_path / "run", varied_rows, **SGD, **keys, use_fsdp=True, batch_size=4)])
     assert_matches_reference(tmp_path / "run", varied_rows, keys)
+
+
+def test_compiled_layers_match_the_reference_after_a_prompt_that_was_read_earlier(tmp_path):
+    rows, keys = (
+        manifest(tmp_path, 8),
+        case_options(tmp_path, "llama", "kl", "frozen", "live") | {"torch_compile": True},
+    )
+    assert_matches_reference(runs.train(tmp_path / "run", rows, **SGD, **keys), rows, keys)
 
 
 @pytest.mark.skipif(not LONG, reason="compiles for a minute")
@@ -93,6 +104,17 @@ def test_joined_weights_keep_their_values_and_have_no_second_copy():
     torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
     weights = [getattr(layer.self_attn, f"{name}_proj").weight for name in "qkv"]
     assert {weight.untyped_storage().nbytes() for weight in weights} == {sum(weight.nbytes for weight in weights)}
+
+
+def test_weights_that_leave_their_file_free_its_mapping(tmp_path):
+    folder = tiny_models.save_llm(tmp_path / "llm")
+    llm, maps = transformers.AutoModelForCausalLM.from_pretrained(folder), Path("/proc/self/maps")
+    if not maps.exists():
+        pytest.skip("needs Linux")
+    assert str(folder) in maps.read_text()
+    leave_the_file(llm)
+    gc.collect()
+    assert str(folder) not in maps.read_text()
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests import runs, tiny_models
+from ultravox import UltravoxModel
 from ultravox.engine import attention, frozen_products
+from ultravox.engine.blocked_layers import BlockedLinear, has_blocked_kernel
+from ultravox.inference.chat_session import load_model
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -35,3 +39,33 @@ def test_a_frozen_product_and_its_gradient_are_those_of_linear_layers(onednn, wi
     ours, plain = torch.ops.ultravox.frozen_product(rows, list(whole.split(widths)), False), F.linear(rows, whole)
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(*(torch.autograd.grad(result, rows, upstream) for result in (ours, plain)))
+
+
+needs_bfloat16 = pytest.mark.skipif(not has_blocked_kernel(torch.device("cpu"), torch.bfloat16), reason="no bfloat16")
+
+
+@needs_bfloat16
+@pytest.mark.parametrize("family", ["llama", "qwen2", "phi3"])
+def test_blocked_layers_give_the_logits_of_plain_ones_and_keep_no_second_copy(family, rows, tmp_path):
+    keys = {"text_model": tiny_models.llm(family), "text_model_lora_config": {"r": 2}, "max_steps": 2}
+    folder = str(runs.train(tmp_path, rows, **keys))
+    runner, _ = load_model(folder, "cpu", "bfloat16")
+    plain, llm = UltravoxModel.from_pretrained(folder, dtype=torch.bfloat16), runner.model.language_model
+    assert [name for name, _ in llm.named_parameters() if name.endswith(("_proj.weight", "base_layer.weight"))] == []
+    for length in (1, 16, 100):
+        ids = torch.randint(100, (1, length), generator=torch.Generator().manual_seed(length))
+        with torch.no_grad(), runner.stock_attention(llm):
+            torch.testing.assert_close(runner.model(ids).logits, plain(ids).logits, rtol=0.02, atol=0.02)
+
+
+@needs_bfloat16
+def test_a_compiled_graph_takes_each_blocked_layers_own_weight():
+    torch.manual_seed(0)
+    rows, through = (
+        torch.randn(1, 5, 32).bfloat16(),
+        torch.compile(lambda layer, rows: layer(rows), backend="aot_eager"),
+    )
+    for stance in ("default", "fail_on_recompile"):
+        linear = torch.nn.Linear(32, 48, dtype=torch.bfloat16).requires_grad_(False)
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(through(BlockedLinear(linear), rows), linear(rows))

@@ -10,6 +10,7 @@ from ultravox.data.data_set import DataSet
 from ultravox.model.call_constraint import CallConstraint, require_llguidance
 from ultravox.model.input_errors import InputError
 from ultravox.model.messages import AUDIO_PLACEHOLDER, DEFAULT_PROMPT, is_learnt, uses_tools
+from ultravox.model.request_reading import default_prompt
 from ultravox.model.ultravox_processing import UltravoxProcessor
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,15 @@ def _way_of_asking(conversation: Conversation) -> dict[str, object]:
         "default_system_prompt": first["content"] if first["role"] == "system" else None,
         "default_tools": conversation.tools or None,
     }
+
+
+def replies_are_transcripts(processor: UltravoxProcessor, train_sets: list[DataSet]) -> bool:
+    """Whether that is what most rows with the model's default prompt teach."""
+    prompt, balance = default_prompt(processor.config, 1), 0.0
+    for conversation, weight in _sample(train_sets):
+        if conversation.turns[-1]["content"] == prompt and conversation.reply:
+            balance += weight if [conversation.reply["content"]] == (conversation.transcripts or [])[-1:] else -weight
+    return balance > 0
 
 
 def adopt_conversations(processor: UltravoxProcessor, train_sets: list[DataSet], loss_mask_type: str) -> None:

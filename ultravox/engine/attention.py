@@ -101,17 +101,19 @@ class LaneAttention:
     shared: Selection | None
     mask: torch.Tensor  # (lanes, 1, length, shared + length)
     explicit: bool
+    opening: torch.Tensor | None = None  # (2, tokens, heads, head width): keys and values in place of `shared`
 
-    def _keys(self, tokens: torch.Tensor) -> torch.Tensor:
+    def _keys(self, tokens: torch.Tensor, part: int) -> torch.Tensor:
         own = _selected(tokens, self.own)
-        if self.shared is not None:
-            own = torch.cat([_selected(tokens, self.shared).expand(own.shape[0], -1, -1, -1), own], 1)
+        earlier = self.opening[part] if self.opening is not None else self.shared and _selected(tokens, self.shared)
+        if earlier is not None:
+            own = torch.cat([earlier.expand(own.shape[0], -1, -1, -1), own], 1)
         return own.transpose(1, 2)
 
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, cap: float | None
     ) -> torch.Tensor:
-        tensors = _selected(query, self.own).transpose(1, 2), self._keys(key), self._keys(value)
+        tensors = _selected(query, self.own).transpose(1, 2), self._keys(key, 0), self._keys(value, 1)
         if self.explicit and not torch.is_grad_enabled():
             lanes = _attend_in_blocks(*tensors, self.mask, scale, cap)
         else:
@@ -157,7 +159,9 @@ def additive_mask(seen: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def _mask(lanes: Lanes, reach: Reach, dtype: torch.dtype) -> torch.Tensor:
     (segment, prefix, position), (key_segment, key_position) = lanes.queries[..., None], lanes.keys[:, :, None]
-    seen = (key_segment == segment) | (key_segment == prefix) if lanes.shared else key_segment == segment
+    seen = key_segment == segment
+    if key_segment.shape[2] > segment.shape[1]:
+        seen |= key_segment == prefix
     if reach.causal:
         seen &= key_position <= position
     if reach.window:

@@ -27,6 +27,7 @@ _TYPICAL_SIZES: dict[str, tuple[int | None, ...]] = {
     "own.sources": (_LANES, _LENGTH),
     "own.filled": (_LANES, _LENGTH),
     "shared.sources": (_SHARED,),
+    "opening": (None, _SHARED),
     "slots": (_TOKENS,),
     "chosen": (_TOKENS,),
     "mask": (_LANES, None, _LENGTH, _SHARED + _LENGTH),
@@ -52,7 +53,7 @@ def leave_open(tensor: torch.Tensor, typical: Sequence[int | None]) -> torch.Ten
 
 def _leave_fields_open(holder: Any, name: str = "") -> None:
     for field, value in vars(holder).items():
-        if field == "mask" and holder.shared is None:
+        if field == "mask" and holder.shared is None and holder.opening is None:
             leave_open(value, (_LANES, None, _LENGTH, _LENGTH))
         elif isinstance(value, torch.Tensor):
             leave_open(value, _TYPICAL_SIZES.get(f"{name}.{field}") or _TYPICAL_SIZES.get(field, ()))

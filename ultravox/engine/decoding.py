@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from ultravox.model.call_constraint import CallConstraint
+from ultravox.model.ctc_guide import CtcGuide
 from ultravox.model.hint_trust import HintTrust
 from ultravox.model.loop_guard import LoopGuard
 from ultravox.model.ultravox_model import UltravoxModel
@@ -14,7 +15,7 @@ from ultravox.model.ultravox_model import UltravoxModel
 
 @dataclass(frozen=True)
 class Decoding:
-    """Greedy at temperature 0. Otherwise each row has its own seed. `constraint` and `trust` serve one batch."""
+    """Greedy at temperature 0. Otherwise each row has its own seed. `constraint` and `guides` serve one batch."""
 
     max_new_tokens: int
     temperature: float = 0.0
@@ -24,7 +25,7 @@ class Decoding:
     top_p: float | None = None
     repetition_penalty: float | None = None
     loop_guard_tokens: int | None = None  # None: the model's own
-    trust: HintTrust | None = None
+    guides: tuple[HintTrust | CtcGuide | None, ...] = ()
 
 
 class _RowSampler:
@@ -57,7 +58,7 @@ class TokenChooser:
 
     def __init__(self, decoding: Decoding, model: UltravoxModel, device: torch.device, prompt_length: int = 0) -> None:
         self.prompt_length = prompt_length
-        self.steering = [one for one in (decoding.trust, decoding.constraint) if one]
+        self.steering = [one for one in (*decoding.guides, decoding.constraint) if one]
         guard = model.config.loop_guard_tokens if decoding.loop_guard_tokens is None else decoding.loop_guard_tokens
         self.guard = LoopGuard(guard, next(iter(model.stop_ids), 0))
         penalty = decoding.repetition_penalty

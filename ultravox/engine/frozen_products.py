@@ -38,6 +38,13 @@ def place_side_by_side(layer: nn.Module) -> None:
                 weight.data = rows
 
 
+def leave_the_file(llm: nn.Module) -> None:
+    """Weights load as views of a mapped file. While any is one, the pages of those that were moved stay resident."""
+    for weight in llm.parameters():
+        if weight.is_cpu and not weight.untyped_storage().resizable():
+            weight.data = weight.data.clone()
+
+
 def _as_one(weights: list[torch.Tensor]) -> torch.Tensor | None:
     """The neighbours as one matrix, if that is what they are."""
     first, rows = weights[0], sum(weight.shape[0] for weight in weights)
@@ -53,7 +60,7 @@ def _product(rows: torch.Tensor, weights: list[torch.Tensor], backward: bool) ->
     joined = joined.T if backward else joined
     if prefers_onednn(rows.device, rows.dtype):
         return torch.ops.mkldnn._linear_pointwise(rows, joined, None, "none", [], "")
-    return F.linear(rows, joined)
+    return torch.mm(rows, joined.T)
 
 
 def _shape(rows: torch.Tensor, weights: list[torch.Tensor], backward: bool) -> torch.Tensor:

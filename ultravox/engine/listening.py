@@ -13,8 +13,10 @@ from ultravox.engine.decoding import Decoding
 from ultravox.engine.packed_encoder import encode_packed_whisper
 from ultravox.engine.runner import ModelRunner
 from ultravox.model.chat_text import AUDIO_ID
+from ultravox.model.ctc_guide import CtcGuide, is_guided
 from ultravox.model.hint_trust import HintTrust
 from ultravox.model.hints import is_muted, note_ids, note_of
+from ultravox.model.messages import Message
 from ultravox.model.ultravox_processing import UltravoxProcessor
 
 
@@ -109,12 +111,20 @@ def prompt_ids(processor: UltravoxProcessor, text: str, clips: Sequence[HeardCli
     return np.array(ids, np.int64)
 
 
-def trusting(
-    decoding: Decoding, runner: ModelRunner, processor: UltravoxProcessor, heard: Sequence[Sequence[HeardClip]]
+def guided(
+    decoding: Decoding,
+    runner: ModelRunner,
+    processor: UltravoxProcessor,
+    rows: Sequence[tuple[Sequence[Message], Sequence[HeardClip]]],
 ) -> Decoding:
-    """`decoding`, for a batch whose rows have these clips."""
-    hints, model = [[clip.hint for clip in clips] for clips in heard], runner.model
-    return replace(decoding, trust=HintTrust.of(model.config, processor.chat, hints, model.stop_ids))
+    """`decoding`, for a batch whose rows have these turns and clips."""
+    model, chat, hints = runner.model, processor.chat, [[clip.hint for clip in clips] for _, clips in rows]
+    heard = [
+        clips[-1].vectors if is_guided(model.config, turns, own) else None
+        for (turns, clips), own in zip(rows, hints, strict=True)
+    ]
+    guides = HintTrust.of(model.config, chat, hints, model.stop_ids), CtcGuide.of(model, chat, heard, model.stop_ids)
+    return replace(decoding, guides=guides)
 
 
 def joined_vectors(runner: ModelRunner, clips: Sequence[HeardClip]) -> torch.Tensor:

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from ultravox.engine.blocked_layers import block_projections, has_blocked_kernel
+from ultravox.engine.llm_families import is_dense
 from ultravox.engine.runner import ModelRunner
 from ultravox.engine.self_check import check_forwards
 from ultravox.engine.sharded_loading import install_shards, load_shards
@@ -66,4 +68,6 @@ def load_runner(
     loader = ModelLoader(config, source, device, mesh)
     runner = ModelRunner(loader.model())
     loader.finish(runner)
+    if mesh is None and is_dense(config.text_config) and has_blocked_kernel(device, runner.model.dtype):
+        block_projections(runner.model.language_model)
     return runner

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from ultravox.data.tokenization import AUDIO_ID, TokenSequence
+from ultravox.data.tokenization import AUDIO_ID, LOSS, TokenSequence
 from ultravox.engine.fixed_shapes import fixed_size
 from ultravox.engine.segments import Segment, SegmentLayout, lay_out_segments
 
@@ -26,6 +26,8 @@ class TokenLayout:
     segments: SegmentLayout | None = None
     # Each token of `predict_at` once, and others that only fill up a shape.
     wanted: torch.Tensor | None = None
+    # What every row begins with, if `ids` leaves that out.
+    opening: tuple[int, ...] = ()
 
 
 def _layout(ids: np.ndarray, positions: np.ndarray, predict_at: np.ndarray) -> TokenLayout:
@@ -45,10 +47,29 @@ def shared_prefixes(rows: list[np.ndarray]) -> list[tuple[int, ...]]:
     return [common if prefix is None else prefix for prefix in found]
 
 
+def to_continue(ids: np.ndarray) -> TokenSequence:
+    """A row that predicts only from its last token."""
+    return TokenSequence(np.append(ids, 0), np.append(np.zeros(len(ids), np.int8), LOSS))
+
+
+def _only_shares(opening: tuple[int, ...], row: TokenSequence, prefix: tuple[int, ...]) -> bool:
+    """The row must need none of the opening's states to predict from."""
+    begins = tuple(row.inputs[: len(opening)].tolist()) == opening
+    return begins and len(prefix) <= len(opening) < row.targets[0]
+
+
 def pack(
-    sequences: list[TokenSequence], prefixes: list[tuple[int, ...]], fixed_shapes: bool = False
+    sequences: list[TokenSequence],
+    prefixes: list[tuple[int, ...]],
+    fixed_shapes: bool = False,
+    opening: tuple[int, ...] = (),
 ) -> tuple[TokenLayout, list[Segment]]:
-    """The layout, and each row's segment in it."""
+    """The layout, and each row's segment in it. `opening` is left out if it is all that the rows share."""
+    if opening and all(_only_shares(opening, *pair) for pair in zip(sequences, prefixes, strict=True)):
+        sequences = [TokenSequence(row.ids[len(opening) :], row.marks[len(opening) :]) for row in sequences]
+        prefixes = [()] * len(sequences)
+    else:
+        opening = ()
     parts: list[np.ndarray] = []
     segments: list[Segment] = []
 
@@ -70,9 +91,9 @@ def pack(
     if fixed_shapes:
         ids, positions = (np.pad(one, (0, fixed_size(len(one)) - len(one))) for one in (ids, positions))
         wanted = np.append(wanted, np.setdiff1d(np.arange(len(ids)), wanted))[: fixed_size(len(wanted))]
-    attends = lay_out_segments(segments, len(ids), prefixes=len(segments) - len(rows))
-    layout = _layout(ids[None], positions[None], predict_at)
-    return replace(layout, segments=attends, wanted=torch.from_numpy(wanted)), rows
+    attends = lay_out_segments(segments, len(ids), None if opening else len(segments) - len(rows), len(opening))
+    layout = _layout(ids[None], positions[None] + len(opening), predict_at)
+    return replace(layout, segments=attends, wanted=torch.from_numpy(wanted), opening=opening), rows
 
 
 def pad(sequences: list[TokenSequence]) -> TokenLayout:

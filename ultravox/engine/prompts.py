@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ultravox.data.tokenization import AUDIO_ID, LOSS, TokenSequence
+from ultravox.data.tokenization import AUDIO_ID
 from ultravox.engine.audio_packing import AudioChunk
 from ultravox.engine.fixed_shapes import has_fixed_shapes
-from ultravox.engine.packing import pack, shared_prefixes
-from ultravox.engine.reply_attention import ContinuedAttention, PromptAttention, ReplyCache, causal_masks
+from ultravox.engine.packing import pack, shared_prefixes, to_continue
+from ultravox.engine.reply_attention import ContinuedAttention, ReplyCache, causal_masks
 from ultravox.engine.runner import ModelRunner
 from ultravox.engine.segments import Segment
 
@@ -65,15 +65,10 @@ def embed(runner: ModelRunner, ids: np.ndarray, heard: torch.Tensor | None) -> t
 def read_prompts(runner: ModelRunner, prompts: Prompts) -> tuple[torch.Tensor, ReplyCache]:
     """Each row's last hidden state, and the cache of what it has read. A prompt that rows share is read once."""
     llm, model, rows = runner.model.language_model, runner.model, prompts.rows
-    sequences = [TokenSequence(np.append(row, 0), np.append(np.zeros(len(row), np.int8), LOSS)) for row in rows]
-    layout, segments = pack(sequences, shared_prefixes(rows), has_fixed_shapes(model.device, model.dtype))
-    layout = runner.place(layout)
-    attentions = [
-        PromptAttention(inner, prompts.heard.new_empty(2, layout.ids.shape[1], *shape))
-        for inner, shape in zip(runner.attentions(llm, layout), runner.key_shapes(llm), strict=True)
-    ]
-    states = runner.read(llm, layout, prompts.heard, attentions)
-    return states, ReplyCache([attention.kept for attention in attentions], segments, runner.windows(llm))
+    fixed = has_fixed_shapes(model.device, model.dtype)
+    layout, segments = pack(list(map(to_continue, rows)), shared_prefixes(rows), fixed)
+    states, kept = runner.read_and_keep(llm, layout, prompts.heard)
+    return states, ReplyCache(kept, segments, runner.windows(llm))
 
 
 def read_on(runner: ModelRunner, prompts: Prompts, earlier: ReplyCache, known: int) -> tuple[torch.Tensor, ReplyCache]:

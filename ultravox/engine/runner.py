@@ -5,19 +5,25 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from ultravox.engine.attention import PACKED_ATTENTION, Reach, attention_for
 from ultravox.engine.audio_packing import AudioChunk, AudioLayout, AudioPacker, PackedClips
 from ultravox.engine.compiling import compile_layer
 from ultravox.engine.fixed_shapes import has_fixed_shapes
+from ultravox.engine.frozen_products import leave_the_file
 from ultravox.engine.llm_families import all_packed, decoder_of, packed_family
 from ultravox.engine.packed_decoder import PackedDecoder
 from ultravox.engine.packed_encoder import encode_packed_whisper
-from ultravox.engine.packing import TokenLayout
+from ultravox.engine.packing import TokenLayout, pack, to_continue
+from ultravox.engine.reply_attention import PromptAttention
+from ultravox.engine.segments import opening_keys
 from ultravox.model.audio_encoders import WHISPER, encode_chunks
 from ultravox.model.llm_inputs import embedding_arguments, with_per_layer_embeddings
+from ultravox.model.lora_adapters import has_lora
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.model.ultravox_model import UltravoxModel
 
@@ -59,6 +65,7 @@ class ModelRunner(nn.Module):
         self.encoder_trains = trains(model.audio_tower)
         self.is_compiled = False
         self._holds_float32: dict[Any, bool] = {}
+        self._openings: dict[tuple[int, ...], list[torch.Tensor]] = {}
         self._decoders = {llm: PackedDecoder(decoder_of(llm)) for llm in self.llms if self.packs_tokens}
         if self.packer.packs:
             model.audio_tower.set_attn_implementation(PACKED_ATTENTION)
@@ -81,10 +88,12 @@ class ModelRunner(nn.Module):
         self.packs_tokens, self._decoders = False, {}
 
     def compile_layers(self) -> None:
-        for decoder in self._decoders.values():
+        for llm, decoder in self._decoders.items():
             family: Any = packed_family(decoder.config)
             for layer in [] if family.shares_keys else decoder.whole_layers:
                 compile_layer(layer, joined=not self.is_sharded)  # FSDP gathers each weight into memory of its own
+            if not self.is_sharded:
+                leave_the_file(llm)
         for layer in self.model.audio_tower.layers if self.packer.packs else []:
             compile_layer(layer, joined=False)  # its products are large already, and add their biases for free
         self.packer = audio_packer(self.model.config, self.model.device, self.packer.packs, compiles=True)
@@ -136,7 +145,27 @@ class ModelRunner(nn.Module):
             (window, shape): attention_for(layout.segments, Reach(True, window), config, self.model.dtype)
             for (window, shape), config in dict(zip(kinds, self._decoders[llm].layer_configs, strict=True)).items()
         }
-        return [made[kind] for kind in kinds]
+        if not layout.opening:
+            return [made[kind] for kind in kinds]
+        layers = zip(kinds, self._read_opening(llm, layout.opening), strict=True)
+        return [dataclasses.replace(made[kind], opening=kept) for kind, kept in layers]
+
+    @property
+    def keeps_openings(self) -> bool:
+        """Whether an opening's keys and values are the same in every pass, for the student and the teacher alike."""
+        llm = self.model.language_model
+        is_fixed = self.teacher is None and not trains(llm) and not has_lora(self.model.config.text_model_lora_config)
+        # The flash kernel would have to copy them for each row, and ranks that share an LLM must run it equally often.
+        return is_fixed and self.packs_tokens and self.model.device.type == "cpu" and not self.is_sharded
+
+    def _read_opening(self, llm: Any, ids: tuple[int, ...]) -> list[torch.Tensor]:
+        """Each layer's keys and values. They are read alone, so that a resumed run has the same bits."""
+        if ids not in self._openings:
+            layout, _ = pack([to_continue(np.array(ids))], [()])
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                _, kept = self.read_and_keep(llm, layout)
+            self._openings[ids] = [F.pad(one, (0, 0, 0, 0, 0, opening_keys(len(ids)) - len(ids))) for one in kept]
+        return self._openings[ids]
 
     def key_shapes(self, llm: Any) -> list[tuple[int, int]]:
         """Each layer's number of key heads, and their width."""
@@ -175,6 +204,17 @@ class ModelRunner(nn.Module):
         attentions = attentions or self.attentions(llm, layout)
         states = self.run_packed(llm, embeddings, layout.positions, attentions, layout.wanted)
         return states.index_select(0, layout.predict_at)
+
+    def read_and_keep(
+        self, llm: Any, layout: TokenLayout, heard: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """`read`, and each layer's keys and values: (2, tokens, heads, head width)."""
+        layout, like = self.place(layout), torch.empty(0, dtype=self.model.dtype, device=self.model.device)
+        attentions = [
+            PromptAttention(inner, like.new_empty(2, layout.ids.shape[1], *shape))
+            for inner, shape in zip(self.attentions(llm, layout), self.key_shapes(llm), strict=True)
+        ]
+        return self.read(llm, layout, heard, attentions), [attention.kept for attention in attentions]
 
     def head(self, llm: Any) -> Head:
         if not self.packs_tokens:

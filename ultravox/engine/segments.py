@@ -60,7 +60,8 @@ class Selection:
 class Lanes:
     """For a kernel that takes a batch: segments share lanes as long as the longest, and a mask keeps them apart.
 
-    The prefixes are `shared`: they are keys of every lane, and as queries they fill the lanes' gaps.
+    The prefixes are `shared`: they are keys of every lane, and as queries they fill the lanes' gaps. An opening that
+    was read earlier takes their place among the keys.
     """
 
     own: Selection  # of (lanes, length) slots
@@ -102,7 +103,11 @@ def _fill_lanes(rows: list[Segment], loose: np.ndarray) -> np.ndarray:
     return slots
 
 
-def _lanes(segments: list[Segment], tokens: int, prefixes: int | None) -> Lanes:
+def opening_keys(tokens: int) -> int:
+    return tokens + -tokens % _LANE_STEP
+
+
+def _lanes(segments: list[Segment], tokens: int, prefixes: int | None, opening: int) -> Lanes:
     facts = np.zeros((3, tokens), np.int32)
     for segment in segments:
         prefix = segment.prefix_start if segment.prefix_length else _NO_PREFIX
@@ -116,12 +121,21 @@ def _lanes(segments: list[Segment], tokens: int, prefixes: int | None) -> Lanes:
         sources = np.pad(loose, (0, -len(loose) % _LANE_STEP if len(loose) else _LANE_STEP), constant_values=-1)
         shared, key_slots = Selection.of(sources, tokens), np.hstack([np.tile(sources, (len(slots), 1)), key_slots])
     keys = np.stack([np.where(key_slots < 0, _HIDDEN, facts[0, key_slots]), facts[2, key_slots]])
+    if opening:  # it stands where no row has a prefix, and so before position 0
+        positions = np.arange(opening_keys(opening)) - opening
+        earlier = np.stack([np.where(positions < 0, _NO_PREFIX, _HIDDEN), positions]).astype(np.int32)
+        keys = np.concatenate([np.tile(earlier[:, None], (1, len(slots), 1)), keys], 2)
     queries = np.ascontiguousarray(facts[:, slots.clip(min=0)])
     return Lanes(Selection.of(slots, tokens), shared, torch.from_numpy(queries), torch.from_numpy(keys))
 
 
-def lay_out_segments(segments: list[Segment], tokens: int, prefixes: int | None = None) -> SegmentLayout:
-    """The first `prefixes` segments are those of the others. Tokens after the last segment only fill up a shape."""
+def lay_out_segments(
+    segments: list[Segment], tokens: int, prefixes: int | None = None, opening: int = 0
+) -> SegmentLayout:
+    """The first `prefixes` segments are those of the others. Tokens after the last segment only fill up a shape.
+
+    In place of prefixes, lanes may follow an `opening` of so many tokens, which the sequence does not hold.
+    """
     end = segments[-1].start + segments[-1].length
     filler = [Segment(end, tokens - end)] if tokens > end else []
-    return SegmentLayout(_ragged(segments + filler, prefixes is not None), _lanes(segments, tokens, prefixes))
+    return SegmentLayout(_ragged(segments + filler, prefixes is not None), _lanes(segments, tokens, prefixes, opening))

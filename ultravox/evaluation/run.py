@@ -21,8 +21,10 @@ from ultravox.evaluation.judge import with_judge
 from ultravox.evaluation.scoring import Evaluator, check_scoring
 from ultravox.evaluation.settings import EvaluateSettings
 from ultravox.inference.responder import Responder
+from ultravox.model.ctc_guide import check_guide
 from ultravox.model.hints import uses_hints
 from ultravox.model.model_files import current_revision, portable_id
+from ultravox.model.ultravox_config import DECODING_KEYS
 from ultravox.model.ultravox_processing import UltravoxProcessor
 from ultravox.model.wandb_artifacts import local_source
 from ultravox.runtime.durable_files import make_output_folder
@@ -83,15 +85,14 @@ def evaluate(settings: EvaluateSettings) -> None:
     processor = UltravoxProcessor.from_pretrained(source)
     config = processor.config
     config.dtype = choose_dtype(settings.data_type, ranks.device.type)
-    config.update(
-        {key: value for key in ("loop_guard_tokens", "constrain") if (value := vars(settings)[key]) is not None}
-    )
+    config.update({key: value for key in DECODING_KEYS if (value := vars(settings)[key]) is not None})
     # A published model's config does not name its template's end of turn.
     stops = ChatTokenizer(processor.chat).writer.stop_ids
     config.stop_token_ids = list(dict.fromkeys([*stops, *(config.stop_token_ids or [])]))
     sets = with_judge(sets, settings.eval_judge)
     check_scoring(sets, settings.eval_references, settings.group_by, config)
     uses_hints(config, settings.hints)
+    check_guide(config)
     folder = make_output_folder(Path(str(settings.output_dir)).expanduser())
     runner = load_runner(
         config, source, ranks.device, build_mesh(ranks, None) if settings.use_fsdp and ranks.size > 1 else None

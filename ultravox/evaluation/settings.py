@@ -55,6 +55,8 @@ class EvaluateSettings:
     """Sampling temperature. 0 is greedy."""
     loop_guard_tokens: int | None = None
     """End a reply that loops for 16 times this many tokens, and drop its repeats. 0 is off. Unset: the model's."""
+    ctc_guide: float | None = None
+    """The weight of CTC's scores in a transcript, if the model was trained with one. 0 is off. Unset: the model's."""
     constrain: bool | None = None
     """Hold each tool call to its schema. Unset: the model's own setting."""
     hints: bool | None = None
@@ -85,7 +87,7 @@ class EvaluateSettings:
         if not (self.model and self.eval_sets):
             raise InputError("Give --model and --eval_sets.")
         at_least(1, self, "eval_batch_size", "eval_max_tokens", "num_processes")
-        at_least(0, self, "eval_temperature", "seed", "loop_guard_tokens")
+        at_least(0, self, "eval_temperature", "seed", "loop_guard_tokens", "ctc_guide")
         at_least(1, self.eval_judge, "max_tokens", prefix="eval_judge.")
         self.eval_references = reference_lines(self.eval_references)
         self.eval_turns = scored_turns(self.eval_turns)

@@ -13,7 +13,7 @@ import torch
 
 from ultravox.engine.decoding import Decoding
 from ultravox.engine.generation import Dialogue, generate
-from ultravox.engine.listening import HeardClip, joined_vectors, listen, prompt_ids, trusting
+from ultravox.engine.listening import HeardClip, guided, joined_vectors, listen, prompt_ids
 from ultravox.engine.loading import load_runner
 from ultravox.engine.prompts import Memory, Prompts
 from ultravox.engine.runner import ModelRunner
@@ -112,7 +112,7 @@ class ChatSession:
         )
         prompts = self._prompts(prompt.text, heard)
         decoding = decoding_of(self.processor, self.model.stop_ids, self.tools, given, int(torch.randint(2**62, ())))
-        decoding = trusting(decoding, self.runner, self.processor, [heard])
+        decoding = guided(decoding, self.runner, self.processor, [([turn], heard)])
         memory, self._memory = self._memory, Memory()
         tokens: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         abandoned = threading.Event()

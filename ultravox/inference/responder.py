@@ -8,7 +8,7 @@ import numpy as np
 
 from ultravox.engine.decoding import Decoding
 from ultravox.engine.generation import generate
-from ultravox.engine.listening import HeardClip, joined_vectors, listen, prompt_ids, trusting
+from ultravox.engine.listening import HeardClip, guided, joined_vectors, listen, prompt_ids
 from ultravox.engine.prompts import Prompts
 from ultravox.engine.runner import ModelRunner
 from ultravox.model.call_constraint import CallConstraint
@@ -61,7 +61,8 @@ class Responder:
         inputs = Prompts(rows, joined_vectors(self.runner, [clip for clips in heard for clip in clips]))
         seeds = tuple(request.seed for request in batch)
         decoding = dataclasses.replace(self.decoding, seeds=seeds, constraint=self._constraint(batch))
-        written = generate(self.runner, self.lockstep, inputs, trusting(decoding, self.runner, self.processor, heard))
+        asked = [(request.turns, clips) for request, clips in zip(batch, heard, strict=True)]
+        written = generate(self.runner, self.lockstep, inputs, guided(decoding, self.runner, self.processor, asked))
         replies = (reader.read(*pair, self.runner.model.stop_ids, guard) for pair in zip(written, prompts, strict=True))
         return [
             dataclasses.replace(reply, notes=tuple(clip.note for clip in clips))

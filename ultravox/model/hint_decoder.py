@@ -5,7 +5,7 @@ frames padded to 30 s, with one prompt for the whole batch, so the stock layers 
 """
 
 import functools
-import math
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,16 +15,19 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.models.whisper.modeling_whisper import WhisperDecoder
 
 from .backbones import Backbone
+from .hint_rescorer import Rescorer
+from .hint_search import Search, Written
 from .input_errors import InputError, first_line
-from .loop_guard import looping
 from .model_files import check_revision, hub_revision
 from .ultravox_config import UltravoxConfig
 
-# A loop is this many copies of a stretch that cover this many tokens. A batch waits for its last row, so it is few.
-_LOOP_COPIES, _LOOP_TOKENS = 3, 24
 # A clip has no speech if Whisper says so, and is unsure of the words that it wrote. Its own limits, 0.6 and -1, are for
 # 30 s: on short clips whisper-base gives noise 0.36 to 0.77, and speech in loud noise under 0.15.
 _NO_SPEECH_CHANCE, _SURE_LOG_CHANCE = 0.3, -0.7
+# A rival transcript is about as long as the greedy one, and Whisper finds it nearly as likely as the best.
+_RIVAL_CHARACTERS, _RIVAL_LOG_CHANCE = 10, 3.0
+# In choosing among them, beside Whisper's log chance. The method is in docs/hints.md.
+_TOKEN_BONUS, _RESCORER_WEIGHT = 0.5, 0.3
 
 
 class _DecoderAlone(WhisperDecoder):
@@ -52,7 +55,11 @@ def _additive(allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 class _Reading:
-    """The decoder's way through one batch of chunks. Rows are padded on the left."""
+    """The decoder's way through one batch of chunks. Rows are padded on the left.
+
+    A chunk's beams pose as tokens of one row, in which each sees its own forebears. So they share the frames' keys, and
+    the cache is never reordered.
+    """
 
     def __init__(self, decoder: Any, frames: Sequence[torch.Tensor]) -> None:
         self.decoder = decoder
@@ -60,24 +67,32 @@ class _Reading:
         heard = pad_sequence([self.frames.new_ones(len(chunk), dtype=torch.bool) for chunk in frames], batch_first=True)
         self.frame_mask = _additive(heard, decoder.dtype)[:, None, None]
         self.cache = transformers.EncoderDecoderCache(transformers.DynamicCache(), transformers.DynamicCache())
-        self.real = heard[:, :0]
+        self.seen = heard[:, None, :0]  # (rows, beams, columns)
 
     def restart(self) -> None:
         """Forget the tokens, and keep the frames' keys and values."""
-        self.cache.self_attention_cache, self.real = transformers.DynamicCache(), self.real[:, :0]
+        self.cache.self_attention_cache, self.seen = transformers.DynamicCache(), self.seen[:, :1, :0]
 
     def keep(self, rows: torch.Tensor) -> None:
         self.cache.batch_select_indices(rows)
         # Once their keys are cached, the frames are only asked for their presence.
-        self.frames, self.frame_mask, self.real = self.frames[rows, :1], self.frame_mask[rows], self.real[rows]
+        self.frames, self.frame_mask, self.seen = self.frames[rows, :1], self.frame_mask[rows], self.seen[rows]
 
     def read(self, ids: torch.Tensor) -> torch.Tensor:
-        """(rows, tokens, width). An id of -1 is padding."""
-        decoder, count = self.decoder, ids.shape[1]
-        self.real = torch.cat([self.real, ids >= 0], 1)
-        columns = torch.arange(self.real.shape[1], device=ids.device)
-        mask = _additive(self.real[:, None] & (columns <= columns[-count:, None]), decoder.dtype)[:, None]
-        positions = (self.real.cumsum(1)[:, -count:] - 1).clamp(0, decoder.config.max_target_positions - 1)
+        """The rows' prompts, in which an id of -1 is padding: (rows, tokens) -> (rows, tokens, width)."""
+        self.seen = (ids >= 0)[:, None]
+        return self._run(ids, self.seen.expand(-1, ids.shape[1], -1).tril())
+
+    def branch(self, ids: torch.Tensor, parents: torch.Tensor) -> torch.Tensor:
+        """One token for each beam, which follows one of the last call's: (rows, beams) -> (rows, beams, width)."""
+        own = torch.eye(ids.shape[1], dtype=torch.bool, device=ids.device).expand(len(ids), -1, -1)
+        self.seen = torch.cat([self.seen.take_along_dim(parents[..., None], 1), own], 2)
+        return self._run(ids, self.seen)
+
+    def _run(self, ids: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
+        decoder = self.decoder
+        mask = _additive(seen, decoder.dtype)[:, None]
+        positions = (seen.sum(2) - 1).clamp(0, decoder.config.max_target_positions - 1)
         hidden = decoder.embed_tokens(ids.clamp(min=0)) + decoder.embed_positions.weight[positions]
         for layer in decoder.layers:
             hidden = layer(hidden, mask, self.frames, encoder_attention_mask=self.frame_mask, cache=self.cache)
@@ -92,7 +107,8 @@ class HintDecoder:
     def __init__(self, config: UltravoxConfig, device: torch.device, dtype: torch.dtype, **access: Any) -> None:
         own: Any = config.hint_config
         source, revision, self.language = own["model"], own["revision"], own["language"]
-        self.context = own.get("context") or ""
+        self.context, self.beams = own.get("context") or "", own.get("beams") or 1
+        self.rescorer = Rescorer(own, device, dtype, **access) if own.get("rescorer") else None
         check_revision(source, "audio_model", revision)
         self.settings = read_whisper_settings(source, revision, self.language, **access)
         self._whisper = Backbone("audio_tower", "audio_model", config.audio_config, source, revision)
@@ -143,39 +159,40 @@ class HintDecoder:
         ids = context[: max(room - len(terms), 0)] + terms[:room]
         return [self.settings.prev_sot_token_id, *ids] if ids else []
 
-    def _write(self, reading: _Reading, states: torch.Tensor, room: list[int]) -> list[tuple[list[int], float]]:
-        """Each row's greedy tokens, and their mean log chance, which says nothing for a loop.
-
-        `room` is how many tokens each may write.
-        """
-        settings, end = self.settings, self.settings.eos_token_id
-        running, written, sums = list(range(len(states))), [list[int]() for _ in states], [0.0] * len(states)
-        forbidden = torch.arange(self.decoder.config.vocab_size, device=states.device) > end
-        forbidden[settings.suppress_tokens or []] = True
-        while running:
-            scores = reading.scores(states).masked_fill_(forbidden, -torch.inf)
-            if not written[running[0]]:
+    def _search(self, reading: _Reading, states: torch.Tensor, room: list[int]) -> list[Search]:
+        """`states` is (rows, 1, width), and `room` is how many tokens each row may write."""
+        settings, end, device = self.settings, self.settings.eos_token_id, states.device
+        running = searches = [Search(self.beams, own, end) for own in room]
+        forbidden = torch.zeros(self.decoder.config.vocab_size, device=device)
+        forbidden[end + 1 :] = forbidden[settings.suppress_tokens or []] = -torch.inf
+        for length in itertools.count():
+            scores = reading.scores(states.flatten(0, 1)).add_(forbidden)
+            if not length:
                 scores[:, settings.begin_suppress_tokens or []] = -torch.inf
-            chances, ids = scores.log_softmax(1).max(1)
-            going = []
-            for place, (row, token, chance) in enumerate(zip(running, ids.tolist(), chances.tolist(), strict=True)):
-                sums[row] += chance
-                if token == end:
-                    continue
-                (tokens := written[row]).append(token)
-                is_full = len(tokens) >= room[row]
-                # A transcript that never ended is no right one, so two copies are taken for its loop.
-                if repeats := looping(tokens, _LOOP_COPIES, _LOOP_TOKENS) or (is_full and looping(tokens, 2, 4)):
-                    written[row], sums[row] = tokens[:-repeats], -math.inf
-                elif not is_full:
-                    going.append(place)
+            likeliest = scores.log_softmax(1).unflatten(0, states.shape[:2]).topk(self.beams)
+            rows = zip(running, likeliest.indices.tolist(), likeliest.values.tolist(), strict=True)
+            parents = [search.advance(tokens, chances) for search, tokens, chances in rows]
+            if not (going := [place for place, own in enumerate(parents) if own]):
+                break
             if len(going) < len(running):
-                kept = torch.tensor(going, dtype=torch.long, device=ids.device)
-                running, ids = [running[place] for place in going], ids[kept]
-                reading.keep(kept)
-            if running:
-                states = reading.read(ids[:, None])[:, 0]
-        return [(tokens, total / (len(tokens) + 1)) for tokens, total in zip(written, sums, strict=True)]
+                running, parents = ([each[place] for place in going] for each in (running, parents))
+                reading.keep(torch.tensor(going, device=device))
+            ids = [[written.tokens[-1] for written in search.running] for search in running]
+            filled = ([own + [0] * (self.beams - len(own)) for own in each] for each in (ids, parents))
+            states = reading.branch(*(torch.tensor(each, device=device) for each in filled))
+        return searches
+
+    def _best(self, greedy: Written, rivals: list[Written], earlier: str) -> str:
+        length, scores = len(self._text(greedy.tokens)), dict[str, float]()
+        for written in sorted([greedy, *rivals], key=lambda written: -written.log_chance):
+            if abs(len(text := self._text(written.tokens)) - length) <= _RIVAL_CHARACTERS:
+                scores.setdefault(text, written.log_chance + _TOKEN_BONUS * len(written.tokens))
+        texts = [text for text in scores if scores[text] >= max(scores.values()) - _RIVAL_LOG_CHANCE][: self.beams]
+        for text, chance in (
+            zip(texts, self.rescorer(earlier, texts), strict=True) if self.rescorer and texts[1:] else ()
+        ):
+            scores[text] += _RESCORER_WEIGHT * chance
+        return max(texts, key=scores.__getitem__)
 
     @torch.no_grad()
     def __call__(self, frames: Sequence[torch.Tensor], hot_words: Sequence[Sequence[str]]) -> list[str]:
@@ -191,13 +208,14 @@ class HintDecoder:
         longest, whole = self.decoder.config.max_target_positions, self.decoder.config.max_source_positions
         sizes = zip(prompts, frames, strict=True)
         room = [min(longest - len(prompt), 2 * longest * len(chunk) // whole + 1) for prompt, chunk in sizes]
-        written = self._write(reading, states[:, -1], room)
         hints = []
-        for (tokens, sureness), prompt, chance in zip(written, prompts, no_speech, strict=True):
-            text, earlier = (self._text(ids) for ids in (tokens, prompt))
+        for search, prompt, chance in zip(self._search(reading, states[:, -1:], room), prompts, no_speech, strict=True):
+            greedy: Any = search.greedy
+            text, earlier = (self._text(ids) for ids in (greedy.tokens, prompt))
             # In noise, Whisper may read its earlier text back, and be sure of it.
-            is_doubtful = sureness < _SURE_LOG_CHANCE or text.strip(".,") in earlier
-            hints.append("" if chance > _NO_SPEECH_CHANCE and is_doubtful else text)
+            is_doubtful = greedy.log_chance / (len(greedy.tokens) + 1) < _SURE_LOG_CHANCE or text.strip(".,") in earlier
+            is_empty = chance > _NO_SPEECH_CHANCE and is_doubtful
+            hints.append("" if is_empty else self._best(greedy, search.rivals, earlier))
         return hints
 
     def _text(self, ids: list[int]) -> str:

@@ -15,6 +15,8 @@ FORMAT_VERSION = 1
 # These hold for a model's backbones too. The others name a place in the model's own repository.
 ACCESS_OPTIONS = ("cache_dir", "local_files_only", "token")
 HUB_OPTIONS = (*ACCESS_OPTIONS, "force_download", "revision", "subfolder")
+# How a model chooses its replies, unless it is told otherwise.
+DECODING_KEYS = ("loop_guard_tokens", "ctc_guide", "constrain")
 AUTO_MAP = {
     "AutoConfig": "ultravox_config.UltravoxConfig",
     "AutoModel": "ultravox_model.UltravoxModel",
@@ -64,6 +66,8 @@ class UltravoxConfig(transformers.PreTrainedConfig):
     constrain: bool = False
     stop_token_ids: list[int] | None = None
     loop_guard_tokens: int = 0
+    ctc_guide: float = 0.0
+    ctc_tokens: str | None = None  # the ids that CTC learnt, the blank first; as text, since a list takes a line each
     vocab_size: int | None = None
     format_version: int | None = None
 

@@ -244,14 +244,15 @@ class UltravoxModel(transformers.PreTrainedModel):
             input_ids[row, start : start + len(tokens)] = 0
         return with_per_layer_embeddings(self.language_model, embeddings, input_ids)
 
-    def _take_embeddings(self, input_ids: torch.Tensor, kwargs: dict[str, Any]) -> torch.Tensor:
+    def take_embeddings(self, input_ids: torch.Tensor, kwargs: dict[str, Any]) -> torch.Tensor:
+        """`embed`, with the processor's audio inputs taken out of `kwargs`."""
         for derived in ("audio_token_len", "audio_num_chunks"):
             kwargs.pop(derived, None)
         return self.embed(input_ids, **{name: kwargs.pop(name, None) for name in _AUDIO_INPUTS})
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **kwargs: Any) -> Any:
         """Takes the processor's output and any of the LLM's arguments, such as `labels`; returns the LLM's output."""
-        embeddings = self._take_embeddings(input_ids, kwargs)
+        embeddings = self.take_embeddings(input_ids, kwargs)
         if attention_mask is not None and attention_mask.shape == input_ids.shape:
             # Left padding must not shift a row's positions.
             kwargs.setdefault("position_ids", (attention_mask.long().cumsum(-1) - 1).clamp(min=0))
@@ -262,7 +263,7 @@ class UltravoxModel(transformers.PreTrainedModel):
     @torch.no_grad()
     def generate(self, input_ids: torch.Tensor, **kwargs: Any) -> Any:
         """The prompt's ids, then the reply's. Greedy unless the arguments ask for sampling."""
-        embeddings = self._take_embeddings(input_ids, kwargs)
+        embeddings = self.take_embeddings(input_ids, kwargs)
         return self.generate_from(input_ids, embeddings, **kwargs)
 
     def generate_from(self, input_ids: torch.Tensor, embeddings: torch.Tensor, **kwargs: Any) -> Any:

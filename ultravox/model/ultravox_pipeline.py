@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import torch
 import transformers
 
 from .call_constraint import CallConstraint
+from .ctc_guide import CtcGuide, is_guided
 from .hint_trust import HintTrust
 from .hints import is_muted, note_of, read_hot_words, uses_hints, with_notes
 from .reply_reading import Prompt, Reply
@@ -24,6 +26,14 @@ def sampling_options(options: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in options.items() if name not in shaping} | {"do_sample": False}
     # transformers would otherwise add its own top_k of 50.
     return {"do_sample": True, "top_k": 0, **options} if shaping else options
+
+
+def _tokens_of(inputs: Any, clip: int) -> slice:
+    """Where in its row a clip of the processor's output stands."""
+    end = int(inputs["audio_num_chunks"][: clip + 1].sum())
+    chunks = slice(end - int(inputs["audio_num_chunks"][clip]), end)
+    start = int(inputs["audio_token_start_idx"][chunks][0])
+    return slice(start, start + int(inputs["audio_token_len"][chunks].sum()))
 
 
 class UltravoxPipeline(transformers.Pipeline):
@@ -79,21 +89,34 @@ class UltravoxPipeline(transformers.Pipeline):
         if uses_hints(config, hints):
             heard = self.model.hints(list(map(self.processor.features, clips)), terms)
         notes = [note_of(config, hint, own) for hint, own in zip(heard, terms, strict=True)]
-        muted, texts, of_rows, end = [is_muted(config, hint) for hint in heard], [], [], 0
+        muted, texts, of_rows, guided, end = [is_muted(config, hint) for hint in heard], [], [], [], 0
         for request in requests:
             own = slice(end, end := end + len(clips_of(request)))
             texts.append(with_notes(self.processor.chat, self._prompt(request).text, notes[own], muted[own]))
             of_rows.append(heard[own])
-        inputs = self.processor(texts, [clip for clip, is_out in zip(clips, muted, strict=True) if not is_out])
+            is_last_guided = is_guided(config, conversation_of(request, config)[0], heard[own])
+            guided.append(muted[:end].count(False) - 1 if is_last_guided else None)
+        audible = [clip for clip, is_out in zip(clips, muted, strict=True) if not is_out]
+        inputs = self.processor(texts, audible, include_audio_num_chunks=True)
+        if config.ctc_guide:
+            inputs["guided"] = [None if clip is None else _tokens_of(inputs, clip) for clip in guided]
+        inputs.pop("audio_num_chunks", None)
         return {**inputs, "hints": of_rows} if (config.hint_config or {}).get("trust") else inputs
 
+    @torch.no_grad()
     def _forward(self, input_tensors: Any, prompts: list[Prompt], stop_ids: list[int], **options: Any) -> Any:
-        length, hints = input_tensors["input_ids"].shape[1], input_tensors.pop("hints", [])
-        steering: list[Any] = [HintTrust.of(self.model.config, self.processor.chat, hints, stop_ids, length)]
+        ids, hints, guided = (input_tensors.pop(name, []) for name in ("input_ids", "hints", "guided"))
+        embeddings, chat, length = self.model.take_embeddings(ids, input_tensors), self.processor.chat, ids.shape[1]
+        width = self.model.multi_modal_projector.text_width
+        heard = [own and embeddings[row, own, :width] for row, own in enumerate(guided)]
+        steering: list[Any] = [
+            HintTrust.of(self.model.config, chat, hints, stop_ids, length),
+            CtcGuide.of(self.model, chat, heard, stop_ids, length),
+        ]
         if options.pop("constrain"):
             steering.append(CallConstraint(self.processor.replies, [one.tools for one in prompts], stop_ids, length))
         options["logits_processor"] = [*(options.get("logits_processor") or []), *filter(None, steering)]
-        return self.model.generate(**input_tensors, **sampling_options(options))[:, length:]
+        return self.model.generate_from(ids, embeddings, **input_tensors, **sampling_options(options))[:, length:]
 
     def postprocess(
         self, model_outputs: Any, prompts: list[Prompt], stop_ids: list[int], loop_guard_tokens: int

@@ -16,6 +16,7 @@ from ultravox.data.conversations import read_conversation
 from ultravox.data.opening import local_files, open_sets
 from ultravox.engine.llm_families import all_packed
 from ultravox.model.audio_encoders import FRAMES_PER_SECOND, WHISPER, encoded_seconds
+from ultravox.model.hint_rescorer import rescorer_backbone
 from ultravox.model.input_errors import InputError
 from ultravox.model.layer_lists import quantized_linears, repeated_layers
 from ultravox.model.quantized_layers import NF4, is_packed
@@ -109,12 +110,13 @@ class MemoryPlan:
         self.row_tokens += shape.seconds * _TOKENS_PER_SECOND if model.config.hint_config else 0
 
     def _weights_for_hints(self) -> int:
-        """Each process holds Whisper's decoder whole, and its encoder too if the model's own is changed."""
-        if not self.model.config.hint_config:
+        """Each process holds Whisper's decoder whole, any rescorer, and Whisper's encoder if ours is changed."""
+        if not (hints := self.model.config.hint_config):
             return 0
         with torch.device("meta"):
             whisper = transformers.WhisperModel(self.model.config.audio_config)
-        return count(whisper.decoder if self.model.keeps_whispers_encoder else whisper)
+            rescorer = count(rescorer_backbone(hints).build(torch.float32)) if hints.get("rescorer") else 0
+        return rescorer + count(whisper.decoder if self.model.keeps_whispers_encoder else whisper)
 
     def pass_rows(self, layout: Layout) -> float:
         """The largest pass, in rows of mean size. Over many steps some batch lies 2.5 deviations above the mean."""

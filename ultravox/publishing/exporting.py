@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ultravox.model.input_errors import InputError
-from ultravox.model.ultravox_config import UltravoxConfig
+from ultravox.model.ultravox_config import DECODING_KEYS, UltravoxConfig
 from ultravox.model.ultravox_processing import UltravoxProcessor
 from ultravox.publishing import quantizing
 from ultravox.publishing.check_clips import CheckClips, choose_clips
@@ -70,7 +70,7 @@ def _check_format(settings: ExportSettings, processor: UltravoxProcessor, packin
             "hint_config.model in config.json to a copy of it.",
             whisper,
         )
-    if (own := [key for key in ("loop_guard_tokens", "constrain") if getattr(config, key)]) and settings.format != "hf":
+    if (own := [key for key in DECODING_KEYS if getattr(config, key)]) and settings.format != "hf":
         log.warning(
             "Neither vLLM nor llama.cpp applies this model's %s, so some replies may differ from `evaluate`'s.",
             " and ".join(own),

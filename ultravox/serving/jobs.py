@@ -7,7 +7,7 @@ import threading
 from dataclasses import dataclass
 
 from ultravox.data.tokenization import AUDIO_ID
-from ultravox.engine.listening import HeardClip, joined_vectors, prompt_ids, trusting
+from ultravox.engine.listening import HeardClip, guided, joined_vectors, prompt_ids
 from ultravox.engine.open_rows import OpenRow
 from ultravox.engine.prompts import Prompts
 from ultravox.engine.runner import ModelRunner
@@ -70,8 +70,8 @@ class Job:
         of_clips = (clip.mark for clip in ask.clips for _ in range(len(heard[clip].vectors)))
         marks = [next(of_clips) if token == AUDIO_ID else token for token in ids.tolist()]
         prompts = Prompts([ids], joined_vectors(runner, clips))
-        decoding = trusting(dataclasses.replace(ask.decoding, max_new_tokens=longest), runner, processor, [clips])
-        return OpenRow(runner, prompts, marks, decoding, self)
+        decoding = dataclasses.replace(ask.decoding, max_new_tokens=longest)
+        return OpenRow(runner, prompts, marks, guided(decoding, runner, processor, [(ask.turns, clips)]), self)
 
     def _send(self, event: Event | Refusal) -> None:
         with contextlib.suppress(RuntimeError):  # a forced exit has closed the loop

@@ -25,7 +25,7 @@ from ultravox.training.reporting.reporter import before_and_after, open_reporter
 from ultravox.training.setup.assembly import load_root
 from ultravox.training.setup.identity import checkpoint_in_load_dir, settings_text
 from ultravox.training.setup.optimization import training_arguments
-from ultravox.training.setup.preparation import Preparation, prepare, with_padded_rows
+from ultravox.training.setup.preparation import Preparation, prepare, with_opening, with_padded_rows
 from ultravox.training.setup.settings import TrainSettings
 from ultravox.training.trainer import UltravoxTrainer
 
@@ -46,6 +46,7 @@ def train(settings: TrainSettings, ranks: Ranks) -> None:
         # Load the model, and take up what was saved.
         root, loaded = load_root(settings, prepared, ranks)
         prepared = prepared if root.packs_tokens else with_padded_rows(prepared)
+        prepared = with_opening(prepared) if root.keeps_openings else prepared
         ledger = stack.enter_context(_open_ledger(settings, prepared, ranks, folder, start))
         saver = Saver(folder, root, prepared.maker.processor, ranks, settings_text(settings), settings.save_total_limit)
         if start.model:

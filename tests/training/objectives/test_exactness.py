@@ -10,9 +10,12 @@ import pytest
 import torch
 
 from tests import published_models, runs, tiny_models
+from tests.recordings import manifest
 from tests.reference import loss_and_gradients
 from ultravox.engine.llm_families import FAMILIES
+from ultravox.engine.packing import pack
 from ultravox.model.lora_adapters import plain_name
+from ultravox.training.batching import batches
 from ultravox.training.objectives import losses
 
 LR = 0.5
@@ -84,6 +87,35 @@ def test_one_process_matches_the_reference(case, varied_rows, tmp_path, monkeypa
     options = case_options(tmp_path, *case)
     assert_matches_reference(runs.train(tmp_path / "run", varied_rows, **SGD, **options), varied_rows, options)
     assert any(tmp_path.glob("cache/frozen/*/*")) == (case[3] == "cache")
+
+
+@pytest.fixture
+def openings(monkeypatch):
+    """How many tokens each packed pass left out."""
+    counts = []
+
+    def recorded(*arguments):
+        layout, rows = pack(*arguments)
+        counts.append(len(layout.opening))
+        return layout, rows
+
+    monkeypatch.setattr(batches, "pack", recorded)
+    return counts
+
+
+@pytest.mark.parametrize("family", [family for family in tiny_models.FAMILIES_TO_RUN if family in FAMILIES])
+def test_a_frozen_llm_that_reads_the_prompt_once_a_run_matches_the_reference(family, openings, tmp_path):
+    rows, options = manifest(tmp_path, 8), case_options(tmp_path, family, "kl", "frozen", "live")
+    assert_matches_reference(runs.train(tmp_path / "run", rows, **SGD, **options), rows, options)
+    assert min(openings) > 8
+
+
+@pytest.mark.parametrize(
+    "keys", [runs.LORA, {"loss_mask_type": "all"}, {"text_model_lora_config": {"unfreeze_layers": ["norm"]}}]
+)
+def test_a_prompt_that_changes_or_is_learnt_is_read_in_every_pass(keys, rows, openings, tmp_path):
+    runs.train(tmp_path, rows, **keys, max_steps=1)
+    assert set(openings) == {0}
 
 
 @pytest.mark.parametrize("name", SPECIAL)

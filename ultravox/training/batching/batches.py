@@ -92,20 +92,20 @@ class RankBatch:
 
 @dataclass(frozen=True)
 class Collator:
-    """`passes` and `max_tokens` both split a batch."""
+    """`passes` and `max_tokens` both split a batch. `opening` is what rows begin with, if the runner keeps it."""
 
     packed: bool
     packer: AudioPacker
     passes: int = 1
     max_tokens: int | None = None
+    opening: tuple[int, ...] = ()
 
     def lay_out(self, sequences: list[TokenSequence], prompts: list[np.ndarray] | None = None) -> TokenLayout:
         """`prompts` marks with AUDIO_ID where each row stops being a prompt, for rows in which text replaces audio."""
         if not self.packed:
             return pad(sequences)
-        return pack(sequences, shared_prefixes(prompts or [row.inputs for row in sequences]), self.packer.fixed_shapes)[
-            0
-        ]
+        prefixes = shared_prefixes(prompts or [row.inputs for row in sequences])
+        return pack(sequences, prefixes, self.packer.fixed_shapes, self.opening)[0]
 
     def lay_out_teacher(self, examples: list[Example]) -> TokenLayout:
         rows = [example.teacher for example in examples if example.teacher is not None]

@@ -169,6 +169,7 @@ def plan_cache(
         if hints := config.hint_config:
             details += (caches_hints(root), *(hints[key] for key in ("revision", "language", "silence_secs")))
             details += (hints["context"],) if hints["context"] else ()
+            details += (hints["beams"], hints["rescorer"] and hints["rescorer_revision"]) if hints["beams"] > 1 else ()
         encoder = _identity(audio, root, overlay(audio), *details)
     if not (teacher or encoder):
         return None

@@ -1,4 +1,4 @@
-"""CTC between the projector's outputs and the LLM's own input embeddings. It has no weights of its own."""
+"""The CTC loss between the projector's outputs and the LLM's own input embeddings."""
 
 import contextlib
 from collections.abc import Callable
@@ -12,13 +12,12 @@ from ultravox.data.conversations import read_conversation
 from ultravox.data.data_set import DataSet
 from ultravox.engine.fixed_shapes import in_fixed_size
 from ultravox.model.chat_text import ChatText
+from ultravox.model.ctc_scores import COSINE_SCALE, TokenDirections, blank_token, spoken_tokens
 from ultravox.model.input_errors import InputError
 
-_COSINE_SCALE = 25.0
 _VOCABULARY_ROWS = 20_000
 # A stream's rows come with their audio.
 _STREAM_VOCABULARY_ROWS = 2_000
-_TOKENS_AT_A_TIME = 4096
 
 
 @dataclass(frozen=True)
@@ -72,35 +71,28 @@ class Vocabulary:
 
     def __init__(self, chat: ChatText, sets: list[DataSet]) -> None:
         self.chat = chat
-        found = {token for text in sampled_transcripts(sets) for token in self._tokens(text)}
-        blank = (chat.encode("a ") or [0])[-1]
+        found = {token for text in sampled_transcripts(sets) for token in spoken_tokens(chat, text)}
+        blank = blank_token(chat)
         self.ids = [blank, *sorted(found - {blank})]
         self._places = {token: place for place, token in enumerate(self.ids) if place}
 
-    def _tokens(self, text: str) -> list[int]:
-        # After a space, so that the first word has the tokens that it has anywhere else.
-        return self.chat.encode(" " + self.chat.defuse(text))
-
     def labels(self, text: str) -> np.ndarray:
         """A token that the sampled rows lack is left out."""
-        return np.array([self._places[token] for token in self._tokens(text) if token in self._places], np.int64)
+        spoken = spoken_tokens(self.chat, text)
+        return np.array([self._places[token] for token in spoken if token in self._places], np.int64)
 
 
 class Aligner:
-    """Scores an output for a token by the cosine between the two, both less the mean embedding."""
-
     def __init__(self, embed: Callable[[torch.Tensor], torch.Tensor], table_size: int, vocabulary: Vocabulary) -> None:
-        parts = torch.arange(table_size).split(_TOKENS_AT_A_TIME)
-        self.mean = torch.stack([embed(ids).float().sum(0) for ids in parts]).sum(0) / table_size
-        embeddings = embed(torch.tensor(vocabulary.ids))
-        self.radius = (embeddings - self.mean).norm(dim=1).mean()
-        self.directions = F.normalize(embeddings - self.mean, dim=1).to(embeddings.dtype)
+        tokens, embeddings = TokenDirections(embed, table_size), embed(torch.tensor(vocabulary.ids))
+        self.mean, self.radius = tokens.mean, (embeddings - tokens.mean).norm(dim=1).mean()
+        self.directions = tokens.of(embeddings).to(embeddings.dtype)
 
     def loss(self, heard: torch.Tensor, targets: CtcTargets) -> torch.Tensor:
         """The sum over the targets' labels. A penalty holds outputs as far from the mean as real tokens are."""
         offsets = heard.float() - self.mean
         distances = offsets.norm(dim=1).clamp(min=1e-6)
-        (scaled,) = in_fixed_size((offsets * (_COSINE_SCALE / distances)[:, None]).to(self.directions.dtype))
+        (scaled,) = in_fixed_size((offsets * (COSINE_SCALE / distances)[:, None]).to(self.directions.dtype))
         scores = (scaled @ self.directions.T)[: len(heard)].float()
         # CTC runs over just the labels present, and the probability of all the others is charged apart.
         own = scores.index_select(1, targets.present)

@@ -83,6 +83,10 @@ class HintSettings:
     """Silence after each clip, without which Whisper's decoder runs on. Unset: 8, or the loaded model's."""
     context: str | None = None
     """Text that Whisper reads before each clip; tools lists their enums' values. Unset: none, or the loaded model's."""
+    beams: int | None = None
+    """Search this many of Whisper's transcripts at once, up to 16. Unset: 1, which is greedy, or the loaded model's."""
+    rescorer: str | None = None
+    """A small LLM, by Hub id or folder, that helps to choose among the beams. Unset: none, or the loaded model's."""
     mute_if_empty: bool | None = None
     """Give the LLM no audio for a clip in which Whisper finds no speech. Unset: false, or the loaded model's."""
     trust: float | None = None
@@ -103,6 +107,8 @@ class HintSettings:
             )
         if self.silence_secs is not None and not 0.1 <= self.silence_secs <= 15:
             raise InputError("hint_config.silence_secs must be from 0.1 to 15.")
+        if self.beams is not None and not 1 <= self.beams <= 16:
+            raise InputError("hint_config.beams must be from 1 to 16.")
         if self.trust is not None and not 0 <= self.trust <= 100:
             raise InputError("hint_config.trust must be from 0 to 100.")
         if self.template is not None and self.template.count("{hint}") != 1:

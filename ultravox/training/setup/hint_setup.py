@@ -2,11 +2,14 @@
 
 import logging
 
+from ultravox.engine.llm_families import packed_family
 from ultravox.inference.transcriber import whisper_language
 from ultravox.model.audio_encoders import WHISPER
 from ultravox.model.hint_decoder import read_whisper_settings
+from ultravox.model.hint_rescorer import ROLE, rescorer_backbone
 from ultravox.model.hints import MAX_HOT_WORDS
 from ultravox.model.input_errors import InputError
+from ultravox.model.model_files import current_revision, portable_id
 from ultravox.model.ultravox_config import UltravoxConfig
 from ultravox.training.setup.feature_settings import HintSettings
 from ultravox.training.setup.tool_terms import tool_terms
@@ -16,7 +19,7 @@ log = logging.getLogger(__name__)
 _FROM_TOOLS = "tools"
 # What a model keeps, with its value in a new one.
 _KEPT = {"language": None, "lowercase": False, "template": "\nTranscript: {hint}", "silence_secs": 8.0}
-_KEPT |= {"context": None, "mute_if_empty": False, "trust": 0.0}
+_KEPT |= {"context": None, "mute_if_empty": False, "trust": 0.0, "beams": 1, "rescorer": None}
 
 
 def set_up_hints(wanted: HintSettings, config: UltravoxConfig) -> None:
@@ -35,10 +38,22 @@ def set_up_hints(wanted: HintSettings, config: UltravoxConfig) -> None:
     if config.pad_audio_to_30s:
         raise InputError("pad_audio_to_30s is for llama.cpp, which cannot make hints. Set hint_config.enabled false.")
     wanted.language = whisper_language(wanted.language)
+    if wanted.rescorer:
+        wanted.rescorer = portable_id(wanted.rescorer)
+        stored["rescorer_revision"] = current_revision(wanted.rescorer, ROLE)
     for key in _KEPT:
         setattr(wanted, key, stored[key] if getattr(wanted, key) is None else getattr(wanted, key))
     read_whisper_settings(str(stored["model"]), stored["revision"], wanted.language)  # type: ignore[arg-type]
     config.hint_config = stored | {key: getattr(wanted, key) for key in _KEPT}
+    if wanted.rescorer:
+        if packed_family(rescorer := rescorer_backbone(config.hint_config).config) is None:
+            raise InputError(
+                f"{ROLE} is a '{rescorer.model_type}' model, and must be of a packed family, such as Llama."
+            )
+        if wanted.beams == 1:
+            raise InputError(
+                "hint_config.rescorer chooses among beams. Raise hint_config.beams, or set the rescorer to ''."
+            )
 
 
 def fill_in_context(config: UltravoxConfig) -> None:

@@ -13,7 +13,7 @@ from ultravox.model.chat_text import read_template
 from ultravox.model.input_errors import InputError
 from ultravox.model.lora_adapters import DEFAULT_ALPHA, DEFAULT_TARGETS, default_targets, has_lora
 from ultravox.model.model_files import current_revision, portable_id
-from ultravox.model.ultravox_config import UltravoxConfig
+from ultravox.model.ultravox_config import DECODING_KEYS, UltravoxConfig
 from ultravox.model.ultravox_processing import UltravoxProcessor
 from ultravox.model.wandb_artifacts import local_source
 from ultravox.training.setup.hint_setup import set_up_hints
@@ -88,7 +88,7 @@ def set_up_model(settings: TrainSettings, dtype: torch.dtype) -> ModelSetup:
     load_dir = settings.model_load_dir and local_source(settings.model_load_dir)
     config = _loaded_config(settings, load_dir) if load_dir else _new_config(settings)
     config.dtype = dtype
-    for key in ("pad_audio_to_30s", "loop_guard_tokens", "constrain"):  # unlike its shape, a model may change these
+    for key in ("pad_audio_to_30s", *DECODING_KEYS):  # unlike its shape, a model may change these
         if getattr(settings, key) is not None:
             setattr(config, key, getattr(settings, key))
         setattr(settings, key, getattr(config, key))

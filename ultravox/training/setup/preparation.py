@@ -1,8 +1,10 @@
 """Everything about a run that can be worked out, and refused, before any weights load."""
 
+import contextlib
 import dataclasses
 import logging
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,10 +20,10 @@ from ultravox.data.survey import checked_surveys, log_surveys
 from ultravox.data.trained_defaults import adopt_conversations
 from ultravox.engine.compile_policy import Work, choose_compiling
 from ultravox.engine.llm_families import all_packed
+from ultravox.engine.packing import shared_prefixes
 from ultravox.engine.runner import audio_packer
 from ultravox.evaluation.judge import with_judge
 from ultravox.evaluation.scoring import check_scoring
-from ultravox.model.chat_text import ChatText
 from ultravox.model.input_errors import InputError, require
 from ultravox.model.model_files import current_revision
 from ultravox.runtime.hardware import choose_device, choose_dtype, tune_allocator
@@ -30,8 +32,9 @@ from ultravox.training.batching.batches import Collator
 from ultravox.training.batching.drawn_notes import NoteDrawer, WordPool
 from ultravox.training.batching.examples import ExampleMaker, Variants
 from ultravox.training.batching.loader import Loader
-from ultravox.training.objectives.alignment import Vocabulary, sampled_transcripts
+from ultravox.training.objectives.alignment import sampled_transcripts
 from ultravox.training.objectives.validation import Validator
+from ultravox.training.setup.ctc_setup import settle_ctc_guide, warm_start_vocabulary
 from ultravox.training.setup.feature_settings import AlignmentSettings
 from ultravox.training.setup.hint_setup import fill_in_context
 from ultravox.training.setup.identity import result_identity
@@ -46,6 +49,7 @@ from ultravox.training.step import StepRunner
 log = logging.getLogger(__name__)
 
 _QUICK_CHECK_ROWS = 200
+_OPENING_ROWS = 32
 _MAX_WORKERS = 4
 
 
@@ -72,6 +76,18 @@ def with_padded_rows(prepared: Preparation) -> Preparation:
     runner, validator = padding(prepared.runner), prepared.validator
     validator = validator and dataclasses.replace(validator, maker=padding(validator.maker), runner=runner)
     return dataclasses.replace(prepared, maker=padding(prepared.maker), runner=runner, validator=validator)
+
+
+def with_opening(prepared: Preparation) -> Preparation:
+    """For a root that keeps the keys and values of the prompt that all rows begin with."""
+    maker, rows = prepared.maker, []
+    for data_set in prepared.mix.sets if prepared.mix else []:
+        for row in data_set.sample(_OPENING_ROWS):
+            with contextlib.suppress(InputError):  # the step that meets this row reports it
+                rows.append(maker.text_of(row)[1].sequence.inputs)
+    opening = tuple(os.path.commonprefix(shared_prefixes(rows)))
+    collator = dataclasses.replace(maker.collator, opening=opening)
+    return dataclasses.replace(prepared, maker=dataclasses.replace(maker, collator=collator))
 
 
 def quick_check(data_set: DataSet, maker: ExampleMaker, max_share: float) -> None:
@@ -103,21 +119,6 @@ def _identity(settings: TrainSettings, setup: ModelSetup, mix: Mix | None, steps
         "the revision of audio_model": setup.config.audio_model_revision,
     }
     return result_identity(settings, derived)
-
-
-def _warm_start_vocabulary(settings: TrainSettings, chat: ChatText, sets: list[DataSet]) -> Vocabulary | None:
-    if settings.alignment_config.steps and settings.model_load_dir:
-        log.info("The warm start is off, as the projector comes from model_load_dir.")
-    if settings.alignment_config.weight and not settings.alignment_config.steps:
-        log.warning("alignment_config.weight is not used, as alignment_config.steps is 0.")
-    if not settings.warms_up:
-        return None
-    if len((vocabulary := Vocabulary(chat, sets)).ids) > 1:
-        return vocabulary
-    log.warning(
-        "The warm start is off, as no training clip has a transcript in 'text'. `prepare transcribe` adds them."
-    )
-    return None
 
 
 def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
@@ -161,7 +162,8 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
     for data_set in (*train_sets, *val_sets):
         quick_check(data_set, maker, settings.max_skipped_share)
     log_surveys(surveys)
-    maker = dataclasses.replace(maker, vocabulary=_warm_start_vocabulary(settings, processor.chat, train_sets))
+    maker = dataclasses.replace(maker, vocabulary=warm_start_vocabulary(settings, processor.chat, train_sets))
+    settle_ctc_guide(settings, processor, train_sets, maker.vocabulary)
     if settings.hint_config.enabled or settings.hot_words_config.share:
         pool = WordPool(sampled_transcripts(train_sets))
         if settings.hot_words_config.share and train_sets and not pool.rare:

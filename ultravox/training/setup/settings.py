@@ -89,6 +89,8 @@ class TrainSettings:
     """Pad every clip to 30 s, as llama.cpp does, for a GGUF export. Unset: false, or the loaded model's."""
     loop_guard_tokens: int | None = None
     """The saved model ends a reply that loops for 16 times this many tokens. Unset: 0 (off), or the loaded model's."""
+    ctc_guide: float | None = None
+    """The weight of CTC's scores in the saved model's transcripts. Needs alignment_config.weight. Unset: 0 (off)."""
     constrain: bool | None = None
     """The saved model's tool calls always fit their schema. Unset: false, or the loaded model's."""
     chat_template: str | None = None
@@ -302,7 +304,7 @@ class TrainSettings:
         at_least(1, self, "num_processes", "fsdp_shard_size")
         at_least(0, self, "lr", "lr_warmup_steps", "weight_decay", "max_grad_norm", "seed", "eval_temperature")
         at_least(0, self, "val_steps", "save_steps", "logging_steps", "save_total_limit", "num_workers")
-        at_least(0, self, "profile_steps", "num_projector_layers")
+        at_least(0, self, "profile_steps", "num_projector_layers", "ctc_guide")
         below(2**32, self, "seed")  # the Trainer seeds NumPy with it
         at_least(
             0, self, "max_dropped_frames", "frame_dropout", "loop_guard_tokens", "max_skipped_share", "cache_max_gb"

@@ -1,0 +1,132 @@
+"""CTC's part in decoding: its sums against all paths counted one by one, and a model that it holds to the audio."""
+
+import itertools
+import logging
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from tests import runs
+from tests.recordings import manifest, read_rows, write_rows
+from tests.serving.servers import audio, serving, user, wav
+from ultravox import UltravoxModel, UltravoxProcessor, api
+from ultravox.inference.chat_session import ChatSession, load_model
+from ultravox.model import ctc_guide
+from ultravox.model.ctc_guide import Paths
+from ultravox.model.ctc_scores import TokenDirections
+from ultravox.model.input_errors import InputError
+from ultravox.model.ultravox_pipeline import UltravoxPipeline
+from ultravox.model.waveforms import read_audio
+
+# The random LLM does not train, so CTC alone knows what is said.
+GUIDED = {"alignment_config": {"steps": 300, "batch_size": 8, "lr": 0.01, "weight": 0.3}, "ctc_guide": 4}
+GUIDED |= {
+    "max_steps": 1,
+    "lr": 0,
+    "stack_factor": 2,
+    "projector_hidden_size": 128,
+}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_paths_add_up_to_every_alignment_counted_alone(seed):
+    rng = np.random.default_rng(seed)
+    chances = torch.from_numpy(rng.normal(size=(5, 3)) * 2).log_softmax(1)
+    spelled = {}
+    for path in itertools.product(range(3), repeat=5):
+        labels = tuple(label for label, _ in itertools.groupby(path) if label)
+        spelled[labels] = spelled.get(labels, 0) + chances[range(5), path].sum().exp().item()
+
+    def begins(start):
+        return sum(chance for labels, chance in spelled.items() if labels[: len(start)] == start)
+
+    paths, written = Paths.of_nothing(chances[:, 0]), ()
+    for label in rng.integers(1, 3, 3).tolist():
+        following = paths.scores([1, 2], chances[:, 1:]).exp().tolist()
+        assert following == pytest.approx([begins((*written, one)) for one in (1, 2)], rel=1e-6)
+        paths, written = paths.followed_by(label, chances[:, label], chances[:, 0]), (*written, label)
+        assert math.exp(paths.score) == pytest.approx(begins(written), rel=1e-6)
+        assert paths.either[-1].exp().item() == pytest.approx(spelled[written], rel=1e-6)
+
+
+def test_a_token_that_ctc_never_learnt_is_heard_by_its_likeness_but_never_in_a_blank(monkeypatch):
+    monkeypatch.setattr(ctc_guide, "_NEW_TOKEN_BONUS", 2.0)
+    blank, word, other = torch.eye(3)
+    half = torch.stack([blank, word, other, word + 0.1 * other, blank + 0.1 * other])
+    tokens = TokenDirections(torch.cat([half, -half]).__getitem__, 10)
+    clip = ctc_guide._Clip(torch.stack([blank, word, blank]), tokens, half[:3], {0, 1, 2})
+    scores = clip.scores([(1,), (2,), (3,), (4,)])
+    assert min(scores[1,], scores[3,]) > -0.1 and max(scores[2,], scores[4,]) < -8
+
+
+@pytest.fixture(scope="module")
+def rows(tmp_path_factory):
+    return manifest(tmp_path_factory.mktemp("rows"))
+
+
+@pytest.fixture(scope="module")
+def trained(rows, tmp_path_factory):
+    return runs.train(tmp_path_factory.mktemp("guided"), rows, **GUIDED)
+
+
+@pytest.fixture(autouse=True)
+def for_a_random_llm(monkeypatch):
+    """The right token is not among its best, and in its few dimensions any token may be like the right one."""
+    monkeypatch.setattr(ctc_guide, "_NEW_TOKEN_BONUS", -100)
+    monkeypatch.setattr(ctc_guide, "_CANDIDATES", 1000)
+
+
+def written_by(model, rows, folder, **keys):
+    keys |= {"eval_max_tokens": 24, "device": "cpu", "data_type": "float32", "eval_batch_size": 5}
+    api.evaluate(model=str(model), eval_sets=[str(rows)], output_dir=str(folder), **keys)
+    return [row["prediction"] for row in read_rows(folder / "predictions.jsonl")]
+
+
+def test_the_guide_has_an_llm_that_cannot_listen_write_what_is_said(trained, rows, tmp_path):
+    def right(name, **keys):
+        """Spaces are the LLM's own work."""
+        pairs = zip(written_by(trained, rows, tmp_path / name, **keys), read_rows(rows), strict=True)
+        return sum(text.replace(" ", "") == row["text"].replace(" ", "") for text, row in pairs)
+
+    assert right("without", ctc_guide=0) == 0
+    assert right("with") >= 12
+
+
+def test_every_use_of_the_model_is_guided_alike_and_only_when_asked_for_a_transcript(trained, rows, tmp_path):
+    written = written_by(trained, rows, tmp_path)[:3]
+    clips = [read_audio(rows.replace("rows.jsonl", row["audio"])) for row in read_rows(rows)[:3]]
+    model, processor = UltravoxModel.from_pretrained(trained), UltravoxProcessor.from_pretrained(trained)
+    pipeline = UltravoxPipeline(model, processor=processor)
+    requests = [{"audio": one, "sampling_rate": 16000} for one in clips]
+    earlier = [{"role": "user", "content": "<|audio|>"}, {"role": "assistant", "content": "go"}]
+    others = [requests[0] | {"prompt": "Answer: <|audio|>"}, requests[0] | {"audio": clips[:2], "turns": earlier}]
+    asked, later, *replies = pipeline([*others, *requests], max_new_tokens=24, batch_size=5)
+    assert replies == written
+    assert later == written[1] != written[0]
+    assert pipeline(requests, max_new_tokens=24, num_beams=2, batch_size=3) == written
+    model.config.ctc_guide = 0
+    assert pipeline(others[0], max_new_tokens=24) == asked != written[0]
+    session = ChatSession(*load_model(str(trained), "cpu", "float32"))
+    assert "".join(session.reply(None, clips[:1], max_new_tokens=24)) == written[0]
+    with serving(trained) as server:
+        assert server.words(user(audio(wav(clips[0], "FLOAT"))), max_tokens=24) == written[0]
+
+
+def test_a_run_that_would_not_keep_the_guide_true_says_so_and_saves_none(trained, rows, tmp_path, caplog):
+    answers = [row | {"audio": rows.replace("rows.jsonl", row["audio"]), "response": "go"} for row in read_rows(rows)]
+    short = GUIDED | {"max_steps": 1, "alignment_config": {"steps": 1, "weight": 0.3}}
+    cases = [
+        (rows, {"model_load_dir": trained, "max_steps": 1}, "without CTC"),
+        (rows, short | {"alignment_config": {"steps": 1}}, "without CTC"),
+        (write_rows(tmp_path / "answers.jsonl", answers), short, "do not answer"),
+    ]
+    for place, (own, keys, reason) in enumerate(cases):
+        caplog.clear()
+        with caplog.at_level(logging.WARNING):
+            folder = runs.train(tmp_path / str(place), own, **keys)
+        assert reason in caplog.text
+        assert UltravoxProcessor.from_pretrained(folder).config.ctc_guide == 0
+    with pytest.raises(InputError, match="trained without it"):
+        written_by(folder, rows, tmp_path / "scores", ctc_guide=1)
