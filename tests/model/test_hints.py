@@ -178,6 +178,7 @@ def test_a_clip_with_an_empty_hint_is_muted_in_training_and_in_every_use(spoken,
         loss = -model(torch.tensor([ids])).logits[0, -1].log_softmax(0)[processor.tokenizer.eos_token_id]
     assert runs.figures(folder, "val_loss")[-1] == pytest.approx(loss.item(), rel=1e-4)
     replies = Responder(runner, processor, Decoding(4))([Request(turns, [clip]) for clip in clips])
+    assert [reply.muted for reply in replies] == [(False,), (True,), (True,)]
     assert pipeline(requests, max_new_tokens=4, batch_size=3) == [reply.text for reply in replies]
     with serving(folder) as server:
         assert server.words(user(audio(wav(clips[1], "FLOAT"))), max_tokens=4) == replies[1].text

@@ -105,7 +105,8 @@ class LaneAttention:
 
     def _keys(self, tokens: torch.Tensor, part: int) -> torch.Tensor:
         own = _selected(tokens, self.own)
-        earlier = self.opening[part] if self.opening is not None else self.shared and _selected(tokens, self.shared)
+        earlier = None if self.opening is None else self.opening[part]
+        earlier = earlier if self.shared is None else _selected(tokens, self.shared)
         if earlier is not None:
             own = torch.cat([earlier.expand(own.shape[0], -1, -1, -1), own], 1)
         return own.transpose(1, 2)

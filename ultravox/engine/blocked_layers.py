@@ -33,8 +33,9 @@ class BlockedLinear(nn.Module):
         super().__init__()
         self.bias = linear.bias
         # Compiled code cannot take oneDNN's own tensor, so an empty one carries it.
-        self.holder: Any = linear.weight.new_empty(linear.out_features, 0)
-        self.holder.blocked = torch.ops.mkldnn._reorder_linear_weight(linear.weight, _TYPICAL_ROWS)
+        holder: Any = linear.weight.new_empty(linear.out_features, 0)
+        holder.blocked = torch.ops.mkldnn._reorder_linear_weight(linear.weight, _TYPICAL_ROWS)
+        self.holder = holder
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         product = torch.ops.ultravox.blocked_product if torch.compiler.is_compiling() else _product

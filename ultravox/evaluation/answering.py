@@ -105,7 +105,7 @@ class Answerer:
                 reply.message,
                 question.is_about_calls,
                 hot_words=question.conversation.hot_words,
-                prompt=with_notes(self.processor.chat, prompt, reply.notes) if reply.notes else prompt,
+                prompt=with_notes(self.processor.chat, prompt, reply.notes, reply.muted) if reply.notes else prompt,
             )
             answered.append((index, question.turn, dataclasses.asdict(answer)))
         return {

@@ -65,6 +65,8 @@ class Responder:
         written = generate(self.runner, self.lockstep, inputs, guided(decoding, self.runner, self.processor, asked))
         replies = (reader.read(*pair, self.runner.model.stop_ids, guard) for pair in zip(written, prompts, strict=True))
         return [
-            dataclasses.replace(reply, notes=tuple(clip.note for clip in clips))
+            dataclasses.replace(
+                reply, notes=tuple(one.note for one in clips), muted=tuple(not len(one.vectors) for one in clips)
+            )
             for reply, clips in zip(replies, heard[: len(requests)], strict=False)
         ]

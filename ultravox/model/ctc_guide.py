@@ -120,7 +120,7 @@ class _Clip:
 
     def scores(self, beginnings: list[Labels]) -> dict[Labels, float]:
         """The log chance that the clip's labels begin with each."""
-        lasts, scores = collections.defaultdict(list), {}
+        lasts, scores = collections.defaultdict(list), dict[Labels, float]()
         for labels in beginnings:
             lasts[labels[:-1]].append(labels[-1])
         for earlier, own in lasts.items():

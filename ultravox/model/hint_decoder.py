@@ -175,7 +175,7 @@ class HintDecoder:
             if not (going := [place for place, own in enumerate(parents) if own]):
                 break
             if len(going) < len(running):
-                running, parents = ([each[place] for place in going] for each in (running, parents))
+                running, parents = [running[place] for place in going], [parents[place] for place in going]
                 reading.keep(torch.tensor(going, device=device))
             ids = [[written.tokens[-1] for written in search.running] for search in running]
             filled = ([own + [0] * (self.beams - len(own)) for own in each] for each in (ids, parents))

@@ -39,7 +39,7 @@ class Prompt:
 class Reply:
     """`text` is the answer as it was written, calls included. `words` is the answer without them.
 
-    `notes` is the text that followed each clip in the prompt, where the engine made it.
+    Where the engine made the prompt, `notes` is the text that followed each clip, and `muted` which were left out.
     """
 
     text: str
@@ -48,6 +48,7 @@ class Reply:
     calls: list[dict[str, Any]] = field(default_factory=list)
     was_cut: bool = False
     notes: tuple[str, ...] = ()
+    muted: tuple[bool, ...] = ()
 
     @classmethod
     def in_words(cls, text: str) -> "Reply":

@@ -14,6 +14,7 @@ from ultravox.model.messages import AUDIO_PLACEHOLDER, in_openai_form
 from ultravox.model.reply_reading import Reply
 from ultravox.preparing.jobs import Job, Values, plain_columns, write_jsonl
 from ultravox.preparing.settings import RespondSettings
+from ultravox.runtime.hardware import tune_allocator
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ def run(settings: RespondSettings) -> None:
     if not settings.model:
         raise InputError("Give --model: the LLM that you will train with.")
     prompt, job = _prompt(settings), Job(settings)
+    tune_allocator()
     model = open_text_model(settings.model, settings.server_url, settings.device, settings.data_type)
 
     def read(row: Row, index: int) -> tuple[Values, Chat]:
