@@ -3,9 +3,10 @@
 text_model: HuggingFaceTB/SmolLM2-135M-Instruct
 audio_model: openai/whisper-small
 projector_hidden_size: 1024
+stack_factor: 5
 
 # First the projector learns to write the LLM's own embeddings of the words. Then the LLM learns to read them.
-alignment_config: {steps: 1200, batch_size: 16, lr: 2e-3, frame_dropout: 0.15, weight: 0.3}
+alignment_config: {steps: 750, batch_size: 16, lr: 2e-3, frame_dropout: 0.15, weight: 0.3}
 text_model_lora_config: {r: 16, lora_alpha: 32, target_modules: [q_proj, k_proj, v_proj]}
 
 # With so little speech, the projector would memorise it, and the LLM would never meet a misheard word.
@@ -21,7 +22,7 @@ ctc_guide: 1.5
 loop_guard_tokens: 4
 
 batch_size: 4
-max_steps: 300  # for about four hours of speech; raise both numbers of steps with more
+max_steps: 350  # for about four hours of speech; raise both numbers of steps with more
 lr: 1e-3
 lr_warmup_steps: 10
 lr_scheduler: cosine_with_min_lr

@@ -1,5 +1,5 @@
-# Makes clean recordings sound like phone calls. Lay it over another recipe. The encoder then runs at every step,
-# the warm start's too, since random augmentation cannot be cached.
+# Makes clean recordings sound like phone calls. Lay it over another recipe. Unless that sets augmentation_variants,
+# the encoder then runs at every step, the warm start's too, since random augmentation cannot be cached.
 #   ultravox train --config_path configs/few_hours.yaml configs/telephone.yaml --train_sets data/train.jsonl
 train_augmentations:
   - {name: gain, p: 0.5}

@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import subprocess
 import sys
 
@@ -129,3 +130,9 @@ def test_every_key_is_explained():
 def test_an_unknown_command_names_the_nearest(capsys):
     assert run_command(dispatch, ["trian"]) == 2
     assert "Did you mean 'train'?" in capsys.readouterr().err
+
+
+def test_a_recipe_with_a_warm_start_takes_a_loaded_models_stack_factor(overfitted, rows, tmp_path, log):
+    keys = {"model_load_dir": overfitted[0], "stack_factor": 5, "alignment_config": {"steps": 9}, "max_steps": 1}
+    assert json.loads((runs.train(tmp_path, rows, **keys) / "config.json").read_text())["stack_factor"] == 8
+    assert "stack_factor is 8, as the projector comes from model_load_dir" in log.text

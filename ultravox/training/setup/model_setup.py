@@ -1,6 +1,7 @@
 """Works out the model that a run's settings describe, from configs alone."""
 
 import copy
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,8 @@ from ultravox.training.setup.hint_setup import set_up_hints
 from ultravox.training.setup.quantization import set_up_quantization
 from ultravox.training.setup.settings import LoraSettings, TrainSettings
 from ultravox.training.setup.teachers import check_vocabulary, set_up_teacher
+
+log = logging.getLogger(__name__)
 
 _ROLES = ("audio_model", "text_model")
 # Each shape setting, with its name in config.json and its value in a new model.
@@ -52,6 +55,10 @@ def _loaded_config(settings: TrainSettings, load_dir: str) -> UltravoxConfig:
     for role in _ROLES:
         given = getattr(settings, role)
         _refuse_conflict(role, given and portable_id(given), getattr(config, f"{role}_id"))
+    if settings.alignment_config.steps and settings.stack_factor not in (None, config.stack_factor):
+        # A recipe chooses it for its warm start, which a loaded projector does not get.
+        log.warning("stack_factor is %d, as the projector comes from model_load_dir.", config.stack_factor)
+        settings.stack_factor = None
     for key, (stored_key, _) in _SHAPE.items():
         _refuse_conflict(key, getattr(settings, key), getattr(config, stored_key))
     return config
