@@ -64,12 +64,14 @@ def _check_format(settings: ExportSettings, processor: UltravoxProcessor, packin
         check_plain_whisper(config, "vLLM")
     if settings.format == "gguf":
         check_gguf(processor, packing)
-    if config.hint_config and Path(whisper := config.hint_config["model"]).is_dir():
-        log.warning(
-            "The hints come from the folder %s, which the export names but does not hold. On another machine, set "
-            "hint_config.model in config.json to a copy of it.",
-            whisper,
-        )
+    for key in ("model", "rescorer"):
+        if (source := (config.hint_config or {}).get(key)) and Path(source).is_dir():
+            log.warning(
+                "The hints need the folder %s, which the export names but does not hold. On another machine, set "
+                "hint_config.%s in config.json to a copy of it.",
+                source,
+                key,
+            )
     if (own := [key for key in DECODING_KEYS if getattr(config, key)]) and settings.format != "hf":
         log.warning(
             "Neither vLLM nor llama.cpp applies this model's %s, so some replies may differ from `evaluate`'s.",
