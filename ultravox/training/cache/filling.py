@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from ultravox.data.conversations import read_conversation
 from ultravox.data.data_set import Row
 from ultravox.data.mix import Mix
 from ultravox.data.prefetch import prefetch
@@ -69,7 +70,7 @@ class _Preparer:
         clips, seconds = [], {}
         for place, row in rows:
             with contextlib.suppress(InputError):
-                clip = self.maker.text_of(row)[0].clips[place[3]]
+                clip = read_conversation(row.record, row.entry).clips[place[3]]
                 key = self.cache.clip_key(clip, place[2])
                 read = self.maker.decode(clip, row, np.random.default_rng(0))
                 if self.cache.clip_key(clip, place[2]) == key and key not in seconds:  # not overwritten meanwhile
