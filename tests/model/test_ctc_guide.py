@@ -111,6 +111,7 @@ def test_every_use_of_the_model_is_guided_alike_and_only_when_asked_for_a_transc
     assert later == written[1] != written[0]
     searched = pipeline(requests, max_new_tokens=24, num_beams=2, batch_size=3)
     assert list(map(unspaced, searched)) == list(map(unspaced, written))
+    assert pipeline(requests, max_new_tokens=24, num_beams=2, batch_size=1) == searched
     model.config.ctc_guide = 0
     assert pipeline(others[0], max_new_tokens=24) == asked != written[0]
     session = ChatSession(*load_model(str(trained), "cpu", "float32"))
