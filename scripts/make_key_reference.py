@@ -8,10 +8,10 @@ from typing import Any
 from simple_parsing.docstring import get_attribute_docstring
 
 from ultravox.evaluation.settings import EvaluateSettings
-from ultravox.inference.settings import InferSettings
 from ultravox.plan import PlanSettings
 from ultravox.preparing.settings import TASKS
 from ultravox.publishing.settings import ExportSettings
+from ultravox.serving.reply_settings import InferSettings
 from ultravox.serving.settings import DemoSettings, ServeSettings
 from ultravox.training.setup.settings import TrainSettings
 

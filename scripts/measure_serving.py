@@ -24,7 +24,7 @@ import openai
 import psutil
 import soundfile
 
-from ultravox.model.waveforms import SAMPLE_RATE, read_audio
+from ultravox.model.audio.waveforms import SAMPLE_RATE, read_audio
 
 _REQUEST_NUMBERS = itertools.count()
 _HEADER = """| Clients | Requests | Requests/s | Reply tokens/s | First token (95%) | Whole reply | CPU time each |

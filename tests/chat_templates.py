@@ -9,11 +9,11 @@ import transformers
 
 from tests import tiny_models
 from ultravox.data.conversations import read_conversation
-from ultravox.data.records import Record
 from ultravox.data.settings import SetEntry
+from ultravox.data.sources.records import Record
 from ultravox.data.tokenization import ChatTokenizer
-from ultravox.model.chat_text import ChatText
-from ultravox.model.reply_reading import ReplyReader
+from ultravox.model.chat.chat_text import ChatText
+from ultravox.model.chat.reply_reading import ReplyReader
 
 FILES = {
     "glm": "GLM-4.6",

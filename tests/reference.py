@@ -9,7 +9,7 @@ import transformers
 
 from tests.recordings import read_rows
 from ultravox import UltravoxModel, UltravoxProcessor
-from ultravox.model.lora_adapters import plain_name
+from ultravox.model.weights.lora_adapters import plain_name
 
 PROMPT = "Write down exactly what is said, and nothing else: <|audio|>"
 

@@ -12,9 +12,9 @@ ORDER = [
     {"benchmark", "publishing", "preparing", "planning", "serving"},
     {"training"},
     {"evaluation"},
-    {"inference"},
     {"engine"},
     {"data"},
+    {"runs"},
     {"runtime", "cli"},
     {"model"},
 ]
@@ -34,7 +34,7 @@ def test_imports_point_down_and_the_model_stands_alone():
     for file in PACKAGE.rglob("*.py"):
         own = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for name in (name for name in imports(file) if name.startswith("ultravox.")):
-            if own == "model" or LEVELS[name.split(".")[1]] < LEVELS[own]:
+            if LEVELS[name.split(".")[1]] < LEVELS[own]:
                 upward.append((str(file.relative_to(PACKAGE)), name))
     assert upward == []
 

@@ -4,18 +4,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ultravox.model.ultravox_config import UltravoxConfig
-    from ultravox.model.ultravox_model import UltravoxModel
-    from ultravox.model.ultravox_pipeline import UltravoxPipeline
-    from ultravox.model.ultravox_processing import UltravoxProcessor
+    from ultravox.model.audio.processor import UltravoxProcessor
+    from ultravox.model.network.composite import UltravoxModel
+    from ultravox.model.network.config import UltravoxConfig
+    from ultravox.model.pipeline import UltravoxPipeline
 
 __all__ = ["UltravoxConfig", "UltravoxModel", "UltravoxPipeline", "UltravoxProcessor"]
 
 _MODULES = {
-    "UltravoxConfig": "ultravox_config",
-    "UltravoxModel": "ultravox_model",
-    "UltravoxPipeline": "ultravox_pipeline",
-    "UltravoxProcessor": "ultravox_processing",
+    "UltravoxConfig": "network.config",
+    "UltravoxModel": "network.composite",
+    "UltravoxPipeline": "pipeline",
+    "UltravoxProcessor": "audio.processor",
 }
 
 

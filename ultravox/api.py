@@ -21,11 +21,11 @@ from ultravox.cli.layered_settings import over_files
 from ultravox.cli.processes import processes_to_start
 from ultravox.cli.terminal import heavy_imports
 from ultravox.cli.typed_values import convert
-from ultravox.evaluation.history import read_history, read_results
 from ultravox.evaluation.settings import EvaluateSettings
 from ultravox.model.input_errors import InputError
 from ultravox.preparing.settings import TASKS
 from ultravox.publishing.settings import ExportSettings
+from ultravox.runs.history import read_history, read_results
 from ultravox.runtime.stopping import Stopped
 from ultravox.training.setup.demo import with_demo_defaults
 from ultravox.training.setup.original_keys import in_our_keys

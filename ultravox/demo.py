@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from ultravox.cli.layered_settings import parse_settings
 from ultravox.cli.terminal import heavy_imports, run_command
-from ultravox.serving.listening import listen
 from ultravox.serving.settings import LOOPBACK, DemoSettings
+from ultravox.serving.sockets import listen
 
 
 def main(argv: Sequence[str]) -> None:

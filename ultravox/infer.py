@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from ultravox.cli.layered_settings import parse_settings
 from ultravox.cli.terminal import heavy_imports, run_command
-from ultravox.inference.settings import InferSettings
 from ultravox.model.input_errors import InputError
+from ultravox.serving.reply_settings import InferSettings
 
 
 def main(argv: Sequence[str]) -> None:
@@ -16,7 +16,7 @@ def main(argv: Sequence[str]) -> None:
         raise InputError("Give --audio, --prompt or --chat.")
 
     with heavy_imports():
-        from ultravox.inference.terminal_chat import infer
+        from ultravox.serving.terminal_chat import infer
 
     infer(settings)
 

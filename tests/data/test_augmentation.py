@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.recordings import noise, speech
-from ultravox.data.augmentation import AUGMENTATIONS, augment, read_augmentations
+from ultravox.data.augment.augmentation import AUGMENTATIONS, augment, read_augmentations
 from ultravox.model.input_errors import InputError
 
 CLIP = speech("yes no go up down")

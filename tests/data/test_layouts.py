@@ -17,13 +17,13 @@ from tests.recordings import read_rows, speech, spoken_rows, write_rows
 from ultravox import api
 from ultravox.data.conversations import read_conversation
 from ultravox.data.opening import open_sets
-from ultravox.data.records import Record
 from ultravox.data.settings import DatasetArgs, SetChoice, SetEntry
+from ultravox.data.sources.records import Record
 from ultravox.data.survey import checked_surveys
 from ultravox.data.tokenization import ChatTokenizer
+from ultravox.model.chat.messages import DEFAULT_PROMPT
 from ultravox.model.input_errors import InputError
-from ultravox.model.messages import DEFAULT_PROMPT
-from ultravox.model.request_reading import clips_of
+from ultravox.model.request import clips_of
 
 ASK = DEFAULT_PROMPT.replace("<|audio|>", "<audio>")
 

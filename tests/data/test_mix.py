@@ -9,11 +9,11 @@ from tests import runs
 from tests.data.formats import embedded, write_parquet, write_tar
 from tests.recordings import spoken_rows
 from tests.training.checkpoints.test_resume import cut_back
-from ultravox.data import streams
 from ultravox.data.data_set import DataSet
 from ultravox.data.mix import Mix
-from ultravox.data.records import Record
 from ultravox.data.settings import SetEntry
+from ultravox.data.sources import streams
+from ultravox.data.sources.records import Record
 from ultravox.model.input_errors import InputError
 
 

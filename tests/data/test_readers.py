@@ -17,10 +17,10 @@ from tests.data.test_layouts import clock, write_lines
 from tests.data.test_sources import conversations
 from ultravox.data.conversations import read_conversation
 from ultravox.data.data_set import Row
-from ultravox.data.layouts import COLUMNS, LAYOUTS
+from ultravox.data.layouts.columns import COLUMNS, LAYOUTS
 from ultravox.data.opening import open_source
-from ultravox.data.records import Record, estimated_seconds
 from ultravox.data.settings import SetEntry
+from ultravox.data.sources.records import Record, estimated_seconds
 from ultravox.data.survey import Survey
 from ultravox.model.input_errors import InputError
 from ultravox.preparing.jobs import plain_columns

@@ -10,8 +10,8 @@ from tests.recordings import read_rows, speech, spoken_rows, write_encoded, writ
 from ultravox.data.conversations import read_conversation
 from ultravox.data.opening import open_sets
 from ultravox.data.settings import DatasetArgs, SetChoice, SetEntry
+from ultravox.model.audio.waveforms import read_audio
 from ultravox.model.input_errors import InputError
-from ultravox.model.waveforms import read_audio
 
 
 def conversations(path, entries=(), use="train"):

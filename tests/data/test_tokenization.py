@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from tests import tiny_models
 from ultravox.data.conversations import read_conversation
-from ultravox.data.records import Record
 from ultravox.data.settings import SetEntry
+from ultravox.data.sources.records import Record
 from ultravox.data.tokenization import AUDIO_ID, END_OF_TURN, ChatTokenizer
-from ultravox.model.chat_text import ChatText
+from ultravox.model.chat.chat_text import ChatText
 
 TALK = [
     {"role": "user", "content": "one"},

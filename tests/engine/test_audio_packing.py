@@ -7,9 +7,9 @@ import torch
 from tests import tiny_models
 from tests.recordings import noise
 from ultravox import UltravoxConfig, UltravoxProcessor
-from ultravox.engine.audio_packing import AudioPacker
-from ultravox.engine.fixed_shapes import fixed_size
-from ultravox.engine.packed_encoder import log_mels
+from ultravox.engine.forward.audio_packing import AudioPacker
+from ultravox.engine.forward.packed_encoder import log_mels
+from ultravox.engine.kernels.fixed_shapes import fixed_size
 
 
 @pytest.mark.parametrize("padded", [False, True])

@@ -17,9 +17,9 @@ from tests.training.checkpoints.test_resume import cut_back
 from tests.training.objectives.test_exactness import SGD, assert_matches_reference, case_options
 from ultravox import UltravoxConfig
 from ultravox.benchmark.dispatch_counts import counted_step
-from ultravox.engine.compile_policy import Work, choose_compiling
-from ultravox.engine.frozen_products import leave_the_file, place_side_by_side
-from ultravox.engine.llm_families import FAMILIES
+from ultravox.engine.forward.llm_families import FAMILIES
+from ultravox.engine.kernels.compile_policy import Work, choose_compiling
+from ultravox.engine.kernels.frozen_products import leave_the_file, place_side_by_side
 from ultravox.runtime.ranks import Ranks
 
 LONG = bool(os.environ.get("ULTRAVOX_TEST_LONG"))

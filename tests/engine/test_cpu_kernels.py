@@ -7,9 +7,10 @@ import torch.nn.functional as F
 
 from tests import runs, tiny_models
 from ultravox import UltravoxModel
-from ultravox.engine import attention, frozen_products
-from ultravox.engine.blocked_layers import BlockedLinear, has_blocked_kernel
-from ultravox.inference.chat_session import load_model
+from ultravox.engine.forward import attention
+from ultravox.engine.kernels import frozen_products
+from ultravox.engine.kernels.blocked_layers import BlockedLinear, has_blocked_kernel
+from ultravox.serving.chat_session import load_model
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -14,11 +14,11 @@ from tests.training.objectives.test_exactness import SGD, assert_matches_referen
 from ultravox import infer
 from ultravox.benchmark.dispatch_counts import counted_step
 from ultravox.cli.launcher import RENDEZVOUS_VARIABLE
-from ultravox.engine import reply_attention
-from ultravox.engine.attention import FlashAttention, Reach, attention_for
-from ultravox.engine.llm_families import FAMILIES
-from ultravox.engine.runner import on_device
-from ultravox.engine.segments import Segment, lay_out_segments
+from ultravox.engine.forward.attention import FlashAttention, Reach, attention_for
+from ultravox.engine.forward.llm_families import FAMILIES
+from ultravox.engine.forward.runner import on_device
+from ultravox.engine.forward.segments import Segment, lay_out_segments
+from ultravox.engine.generate import reply_attention
 from ultravox.model.input_errors import InputError
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

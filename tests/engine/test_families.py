@@ -11,11 +11,11 @@ from tests.published_models import MULTIMODAL, own_llm
 from tests.recordings import noise
 from ultravox import UltravoxConfig, UltravoxModel, UltravoxProcessor, plan
 from ultravox.data.tokenization import AUDIO_ID, LOSS, TokenSequence
-from ultravox.engine.decoding import Decoding
-from ultravox.engine.generation import generate
-from ultravox.engine.loading import ModelLoader
-from ultravox.engine.packing import pack, shared_prefixes
-from ultravox.engine.runner import ModelRunner
+from ultravox.engine.forward.packing import pack, shared_prefixes
+from ultravox.engine.forward.runner import ModelRunner
+from ultravox.engine.generate.decoding import Decoding
+from ultravox.engine.generate.generation import generate
+from ultravox.engine.loading.loader import ModelLoader
 
 IDS = torch.randint(3, 300, (2, 14), generator=torch.Generator().manual_seed(0))
 IDS[1, :6] = IDS[0, :6]

@@ -10,15 +10,15 @@ import torch
 from tests import runs, tiny_models
 from tests.recordings import read_rows
 from ultravox.data.tokenization import AUDIO_ID
-from ultravox.engine import open_batches
-from ultravox.engine.decoding import Decoding
-from ultravox.engine.generation import generate
-from ultravox.engine.listening import joined_vectors
-from ultravox.engine.open_batches import open_batch
-from ultravox.engine.open_rows import OpenRow
-from ultravox.engine.prompts import Prompts
-from ultravox.inference.chat_session import load_model
-from ultravox.model.messages import DEFAULT_PROMPT
+from ultravox.engine.forward.listening import joined_vectors
+from ultravox.engine.generate import open_batches
+from ultravox.engine.generate.decoding import Decoding
+from ultravox.engine.generate.generation import generate
+from ultravox.engine.generate.open_batches import open_batch
+from ultravox.engine.generate.open_rows import OpenRow
+from ultravox.engine.generate.prompts import Prompts
+from ultravox.model.chat.messages import DEFAULT_PROMPT
+from ultravox.serving.chat_session import load_model
 
 
 @dataclass

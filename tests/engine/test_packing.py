@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ultravox.data.tokenization import AUDIO_ID, TokenSequence
-from ultravox.engine.attention import Reach, attention_for
-from ultravox.engine.audio_packing import AudioPacker
-from ultravox.engine.packing import pack, shared_prefixes
+from ultravox.engine.forward.attention import Reach, attention_for
+from ultravox.engine.forward.audio_packing import AudioPacker
+from ultravox.engine.forward.packing import pack, shared_prefixes
 from ultravox.training.batching.batches import Collator, Example
 
 CONFIG = types.SimpleNamespace(num_attention_heads=1, head_dim=8)

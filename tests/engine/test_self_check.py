@@ -10,17 +10,17 @@ from tests import published_models, runs, tiny_models
 from tests.engine.test_families import IDS, loaded
 from tests.published_models import own_llm
 from ultravox.cli.launcher import launch
-from ultravox.engine import self_check
-from ultravox.engine.llm_families import FAMILIES, Family
-from ultravox.model import llm_inputs
+from ultravox.engine.forward.llm_families import FAMILIES, Family
+from ultravox.engine.loading import self_check
 from ultravox.model.input_errors import InputError
+from ultravox.model.network import llm_inputs
 
 LEFT = "The plain forward is used"
 FORGETS_WINDOWS = Family(FAMILIES["llama"].windows)
 BROKEN_RANK = """
 import sys
 from tests.rank_runs import main, run_command
-from ultravox.engine.llm_families import FAMILIES
+from ultravox.engine.forward.llm_families import FAMILIES
 FAMILIES["granite"] = FAMILIES["llama"]
 sys.exit(run_command(main))
 """
@@ -140,7 +140,7 @@ def test_an_llm_whose_own_logits_overflow_is_not_blamed_on_our_forward(tmp_path,
 
 @pytest.mark.parametrize("mode", [None, "nf4", "qat"])
 def test_the_check_changes_no_weight_setting_random_state_or_logit(mode, monkeypatch, log):
-    monkeypatch.setattr("ultravox.engine.loading.check_forwards", lambda _runner: None)
+    monkeypatch.setattr("ultravox.engine.loading.loader.check_forwards", lambda _runner: None)
     quantization = mode and {"mode": mode, "bits": 4, "group_size": 64}
     runner = loaded(tiny_models.llm("qwen2"), text_model_quantization=quantization, text_model_lora_config={"r": 2})
     llm = runner.model.language_model

@@ -9,10 +9,10 @@ from tests import runs
 from tests.evaluation.test_evaluate import predicted
 from tests.recordings import read_rows, spoken_rows, write_rows
 from ultravox.data.settings import EvalConfig
-from ultravox.evaluation.estimates import Answer
-from ultravox.evaluation.metrics import measure
+from ultravox.evaluation.metrics.estimates import Answer
+from ultravox.evaluation.metrics.registry import measure
+from ultravox.model.chat.reply_reading import Reply
 from ultravox.model.input_errors import InputError
-from ultravox.model.reply_reading import Reply
 
 
 def scored(metric, answers, **args):

@@ -23,8 +23,8 @@ from ultravox import UltravoxConfig, infer
 from ultravox.data.conversations import read_conversation
 from ultravox.data.opening import open_sets
 from ultravox.data.settings import DatasetArgs, EvalConfig, SetChoice
-from ultravox.evaluation.estimates import Answer
-from ultravox.evaluation.metrics import measure
+from ultravox.evaluation.metrics.estimates import Answer
+from ultravox.evaluation.metrics.registry import measure
 from ultravox.model.input_errors import InputError
 
 SYSTEM, ASK = {"role": "system", "content": "yes"}, {"role": "user", "content": "go <|audio|>"}

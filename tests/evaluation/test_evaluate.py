@@ -12,10 +12,10 @@ import transformers
 from tests import runs, tiny_models
 from tests.recordings import read_rows, spoken_rows, write_rows
 from ultravox import evaluate
-from ultravox.engine.runner import ModelRunner
-from ultravox.inference.chat_session import ChatSession
+from ultravox.engine.forward.runner import ModelRunner
+from ultravox.model.audio.waveforms import read_audio
 from ultravox.model.input_errors import InputError
-from ultravox.model.waveforms import read_audio
+from ultravox.serving.chat_session import ChatSession
 
 
 def words(model, manifest, folder, *flags):

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from tests import tiny_models
 from tests.mock_servers import chat_server
 from ultravox.data.settings import EvalConfig
-from ultravox.evaluation.estimates import Answer
-from ultravox.evaluation.match_metrics import chosen
-from ultravox.evaluation.metrics import measure
+from ultravox.evaluation.metrics.estimates import Answer
+from ultravox.evaluation.metrics.match_metrics import chosen
+from ultravox.evaluation.metrics.registry import measure
 from ultravox.model.input_errors import InputError
 
 PAIRS = {

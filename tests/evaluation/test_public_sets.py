@@ -14,8 +14,8 @@ from ultravox.data.catalog import resolve_entry
 from ultravox.data.conversations import read_conversation
 from ultravox.data.opening import open_sets
 from ultravox.data.settings import DatasetArgs, EvalConfig, SetChoice, SetEntry
-from ultravox.evaluation.estimates import Answer
-from ultravox.evaluation.metrics import measure
+from ultravox.evaluation.metrics.estimates import Answer
+from ultravox.evaluation.metrics.registry import measure
 from ultravox.model.input_errors import InputError
 
 CLIP, WRITE = "<|audio|>", "Write down exactly what is said in English, and nothing else: <|audio|>"

@@ -13,9 +13,9 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES
 from tests.evaluation.test_evaluate import predicted
 from tests.evaluation.test_metrics import scored
 from tests.recordings import spoken_rows, write_rows
-from ultravox.evaluation.languages import _codes, language_of
-from ultravox.evaluation.match_metrics import chosen
-from ultravox.evaluation.normalisers import as_transcripts
+from ultravox.evaluation.metrics.languages import _codes, language_of
+from ultravox.evaluation.metrics.match_metrics import chosen
+from ultravox.evaluation.metrics.normalisers import as_transcripts
 
 DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 UNSPACED = {

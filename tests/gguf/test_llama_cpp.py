@@ -21,7 +21,7 @@ from tests.publishing.test_served_template import here as prompt_here
 from tests.publishing.test_served_template import model_with_defaults
 from tests.recordings import read_rows
 from ultravox import UltravoxModel, UltravoxProcessor, evaluate, train
-from ultravox.model.waveforms import read_audio
+from ultravox.model.audio.waveforms import read_audio
 from ultravox.publishing.serving_commands import PORT
 
 pytestmark = pytest.mark.skipif(not os.environ.get("ULTRAVOX_TEST_GGUF"), reason="run by `just test-gguf`")

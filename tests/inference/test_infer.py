@@ -13,9 +13,9 @@ from tests import runs, tiny_models
 from tests.recordings import noise, read_rows
 from ultravox import infer
 from ultravox.cli.layered_settings import parse_settings
-from ultravox.inference.chat_session import ChatSession, load_model
-from ultravox.inference.settings import InferSettings
 from ultravox.model.input_errors import InputError
+from ultravox.serving.chat_session import ChatSession, load_model
+from ultravox.serving.reply_settings import InferSettings
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from tests import tiny_models
 from tests.recordings import noise, read_rows, speech, write_encoded
 from ultravox import UltravoxConfig, UltravoxModel, UltravoxProcessor
+from ultravox.model.audio.waveforms import read_audio, to_waveform
 from ultravox.model.input_errors import InputError
-from ultravox.model.waveforms import read_audio, to_waveform
 
 TEXT = "<|im_start|>user\none <|audio|> two"
 

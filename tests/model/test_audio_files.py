@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from tests.recordings import noise, speech
 from ultravox.data.clips import Clip
+from ultravox.model.audio.waveforms import read_audio, stream_audio, to_waveform
 from ultravox.model.input_errors import InputError
-from ultravox.model.waveforms import read_audio, stream_audio, to_waveform
 
 WORDS = speech("yes no go up down")
 # Silence first, so that a length guessed from the first frames' bit rate is far too long.

@@ -18,8 +18,8 @@ from tests.chat_templates import (
     family,
     says,
 )
-from ultravox.model.call_constraint import CallConstraint
 from ultravox.model.input_errors import InputError
+from ultravox.model.steering.call_constraint import CallConstraint
 
 TEXTS = ["go up", "7", "true", "a, b: c", 'say "é"', "two\nlines", "@x", "<|im_end|>", "{[", "back\\slash", "日本"]
 SPOT = {"type": "object", "properties": {"x": {"type": "number"}, "tag": {"enum": ["a", "b c"]}}, "required": ["x"]}

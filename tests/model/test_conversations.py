@@ -20,9 +20,9 @@ from tests.chat_templates import (
     says,
 )
 from ultravox.data.tokenization import END_OF_TURN
-from ultravox.model.chat_text import ChatText, read_template
+from ultravox.model.chat.chat_text import ChatText, read_template
+from ultravox.model.chat.messages import read_messages, read_tools
 from ultravox.model.input_errors import InputError
-from ultravox.model.messages import read_messages, read_tools
 
 WALK = ("walk", {"steps": 12, "to": "up left"})
 DIALOGUE = [ASK, calls(WALK), RESULT, says("there now"), {"role": "user", "content": "yes"}, says("yes")]

@@ -12,13 +12,13 @@ from tests import runs
 from tests.recordings import manifest, read_rows, write_rows
 from tests.serving.servers import audio, serving, user, wav
 from ultravox import UltravoxModel, UltravoxProcessor, api
-from ultravox.inference.chat_session import ChatSession, load_model
-from ultravox.model import ctc_guide
-from ultravox.model.ctc_guide import Paths
-from ultravox.model.ctc_scores import TokenDirections
+from ultravox.model.audio.waveforms import read_audio
 from ultravox.model.input_errors import InputError
-from ultravox.model.ultravox_pipeline import UltravoxPipeline
-from ultravox.model.waveforms import read_audio
+from ultravox.model.pipeline import UltravoxPipeline
+from ultravox.model.steering import ctc_guide
+from ultravox.model.steering.ctc_guide import Paths
+from ultravox.model.steering.ctc_scores import TokenDirections
+from ultravox.serving.chat_session import ChatSession, load_model
 
 # The random LLM does not train, so CTC alone knows what is said.
 GUIDED = {"alignment_config": {"steps": 300, "batch_size": 8, "lr": 0.01, "weight": 0.3}, "ctc_guide": 4}

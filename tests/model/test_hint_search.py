@@ -9,10 +9,10 @@ from tests import runs, tiny_models
 from tests.model.test_hints import CORPUS, WHISPER, samples
 from tests.recordings import noise, read_rows, write_rows
 from ultravox import UltravoxModel, UltravoxProcessor
-from ultravox.model.audio_encoders import encode_chunks
-from ultravox.model.hint_decoder import _Reading
-from ultravox.model.hint_search import Search, Written
 from ultravox.model.input_errors import InputError
+from ultravox.model.listening.hint_decoder import _Reading
+from ultravox.model.listening.hint_search import Search, Written
+from ultravox.model.network.encoders import encode_chunks
 from ultravox.training.setup.model_setup import set_up_model
 
 END = 0

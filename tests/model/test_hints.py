@@ -14,20 +14,20 @@ from tests import runs, tiny_models
 from tests.recordings import noise, read_rows, write_rows
 from tests.serving.servers import audio, serving, user, wav
 from ultravox import UltravoxModel, UltravoxProcessor, api, plan
-from ultravox.engine.decoding import Decoding
-from ultravox.engine.listening import listen, prompt_ids
-from ultravox.engine.loading import load_runner
-from ultravox.inference.chat_session import ChatSession
-from ultravox.inference.responder import Request, Responder
-from ultravox.model.audio_encoders import encode_chunks
-from ultravox.model.chat_text import AUDIO_ID
-from ultravox.model.hint_decoder import HintDecoder
-from ultravox.model.hint_trust import HintTrust
-from ultravox.model.hints import in_lower_case, note_of, read_hot_words, with_notes
+from ultravox.engine.forward.listening import listen, prompt_ids
+from ultravox.engine.generate.decoding import Decoding
+from ultravox.engine.generate.responder import Request, Responder
+from ultravox.engine.loading.loader import load_runner
+from ultravox.model.audio.waveforms import read_audio
+from ultravox.model.chat.chat_text import AUDIO_ID
+from ultravox.model.chat.messages import DEFAULT_PROMPT
 from ultravox.model.input_errors import InputError
-from ultravox.model.messages import DEFAULT_PROMPT
-from ultravox.model.ultravox_pipeline import UltravoxPipeline
-from ultravox.model.waveforms import read_audio
+from ultravox.model.listening.hint_decoder import HintDecoder
+from ultravox.model.listening.notes import in_lower_case, note_of, read_hot_words, with_notes
+from ultravox.model.network.encoders import encode_chunks
+from ultravox.model.pipeline import UltravoxPipeline
+from ultravox.model.steering.trust import HintTrust
+from ultravox.serving.chat_session import ChatSession
 from ultravox.training.batching.drawn_notes import NoteDrawer, WordPool
 from ultravox.training.checkpoints.run_folder import refuse_changes
 from ultravox.training.setup.feature_settings import HintSettings, HotWordSettings

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests import tiny_models
-from ultravox.model.loop_guard import LoopGuard, settled, without_loop
+from ultravox.model.steering.loop_guard import LoopGuard, settled, without_loop
 
 STOP = 2
 

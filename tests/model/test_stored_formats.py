@@ -13,9 +13,9 @@ from tests import published_models, runs, tiny_models
 from tests.engine.test_families import IDS, config_of
 from tests.published_models import FP8, fp8, mxfp4, own_llm, rewritten, weights_of
 from ultravox import UltravoxModel, api
-from ultravox.model.backbones import backbones_of
 from ultravox.model.input_errors import InputError
-from ultravox.model.stored_formats import widened
+from ultravox.model.weights.backbones import backbones_of
+from ultravox.model.weights.stored_formats import widened
 
 NF4 = {"text_model_quantization": {"mode": "nf4", "bits": 4, "group_size": 64}}
 LAYER = "model.layers.0.mlp.up_proj"

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.chat_templates import ASK, FILES, ONE_CALL_A_TURN, TOOLS, calls, family, says
-from ultravox.model.call_constraint import CallConstraint
-from ultravox.model.call_grammar import CallCount
+from ultravox.model.steering.call_constraint import CallConstraint
+from ultravox.model.steering.call_grammar import CallCount
 
 WALK = ("walk", {"to": "up"})
 

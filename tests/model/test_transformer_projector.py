@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from tests import runs
 from tests.recordings import noise
 from ultravox import UltravoxModel, UltravoxProcessor
-from ultravox.model.audio_encoders import encode_chunks
+from ultravox.model.network.encoders import encode_chunks
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,9 @@ from tests import runs, tiny_models
 from tests.mock_servers import chat_server, serving
 from tests.recordings import manifest, read_rows, speech, spoken_rows, write_rows
 from ultravox import prepare
-from ultravox.inference import text_models
+from ultravox.evaluation.references import text_models
+from ultravox.model.audio.waveforms import read_audio
 from ultravox.model.input_errors import InputError
-from ultravox.model.waveforms import read_audio
 
 
 def run(task, source, output, *flags):

@@ -14,8 +14,8 @@ from tests.data.test_layouts import clock, write_lines
 from tests.data.test_sources import conversations
 from tests.recordings import noise, read_rows, write_rows
 from ultravox import api
+from ultravox.model.audio.waveforms import read_audio
 from ultravox.model.input_errors import InputError
-from ultravox.model.waveforms import read_audio
 from ultravox.preparing.speech_spans import join_spans
 
 

@@ -11,7 +11,7 @@ from tests import runs, tiny_models
 from tests.publishing.test_export import exported
 from tests.recordings import noise
 from ultravox import UltravoxConfig, UltravoxModel, UltravoxProcessor
-from ultravox.model.waveforms import read_audio
+from ultravox.model.audio.waveforms import read_audio
 from ultravox.publishing.gguf_widening import runnable_width, widened_tensors
 
 

@@ -15,8 +15,8 @@ from tests.model.test_saving import answer_without_this_package
 from tests.recordings import read_rows
 from ultravox import export
 from ultravox.model.input_errors import InputError
-from ultravox.model.ultravox_config import UltravoxConfig
-from ultravox.model.ultravox_model import UltravoxModel
+from ultravox.model.network.composite import UltravoxModel
+from ultravox.model.network.config import UltravoxConfig
 
 LOAD_WITH_OPTIONS = """
 import sys, transformers

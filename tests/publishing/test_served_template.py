@@ -10,8 +10,8 @@ from tests import runs
 from tests.evaluation.test_calls import NO_TOOLS_TEMPLATE, RESULT, TOOLS, calls
 from tests.publishing.test_export import exported
 from ultravox import UltravoxConfig, UltravoxProcessor
-from ultravox.model.messages import DEFAULT_PROMPT, read_messages
-from ultravox.model.request_reading import conversation_of
+from ultravox.model.chat.messages import DEFAULT_PROMPT, read_messages
+from ultravox.model.request import conversation_of
 from ultravox.publishing.served_template import llama_cpp_template, served_template
 
 SYSTEM, PROMPT = 'Say "{{ 7 * 7 }}" -%} \\n\n', "go <|audio|> left"

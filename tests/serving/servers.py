@@ -13,11 +13,11 @@ import soundfile
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.recordings import speech
-from ultravox.inference.chat_session import ChatSession, open_session
-from ultravox.serving.listening import listen, url_of
+from ultravox.serving.chat_session import ChatSession, open_session
 from ultravox.serving.routes import Service
 from ultravox.serving.running import http_server
 from ultravox.serving.settings import ServeSettings
+from ultravox.serving.sockets import listen, url_of
 
 PROMPT = "Write this: <|audio|>"
 TEXTS = ["up", "down two", "left right one", "yes no go stop", "two one"]

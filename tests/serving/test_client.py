@@ -19,8 +19,8 @@ from tests.chat_templates import TOOLS, calls_in
 from tests.recordings import manifest, read_rows, speech, write_rows
 from tests.serving.servers import PROMPT, TEXTS, audio, serving, user, wav
 from ultravox import api, serve
+from ultravox.model.chat.messages import DEFAULT_PROMPT
 from ultravox.model.input_errors import InputError
-from ultravox.model.messages import DEFAULT_PROMPT
 
 both_ways = pytest.mark.parametrize("stream", [False, True])
 

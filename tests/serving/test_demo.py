@@ -12,7 +12,7 @@ from tests.chat_templates import TOOLS
 from tests.recordings import speech, write_encoded
 from tests.serving.servers import serving, until, wav
 from ultravox import demo
-from ultravox.model.waveforms import read_audio
+from ultravox.model.audio.waveforms import read_audio
 from ultravox.serving import running
 
 expect.set_options(timeout=60_000)

@@ -9,7 +9,7 @@ from pathlib import Path
 from torch.distributed.tensor import DTensor
 
 from tests import runs
-from ultravox.engine.sharding import build_mesh
+from ultravox.engine.loading.sharding import build_mesh
 from ultravox.runtime.ranks import TIMEOUT, join_ranks
 from ultravox.training.checkpoints.weight_writing import write_weights
 from ultravox.training.setup.assembly import assemble

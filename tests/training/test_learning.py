@@ -87,7 +87,9 @@ def test_a_run_of_non_finite_steps_stops_and_saves_no_model(rows, tmp_path, monk
 def test_logits_exist_only_a_chunk_at_a_time(rows, tmp_path, monkeypatch):
     vocabulary, sizes = len(tiny_models.tokenizer()), []
     monkeypatch.setitem(losses.CHUNK_ELEMENTS, "cpu", 5 * vocabulary)
-    monkeypatch.setattr("ultravox.engine.loading.check_forwards", lambda _runner: None)  # it reads a few tokens whole
+    monkeypatch.setattr(
+        "ultravox.engine.loading.loader.check_forwards", lambda _runner: None
+    )  # it reads a few tokens whole
 
     def note(module, _inputs, output):
         if getattr(module, "out_features", None) == vocabulary:

@@ -18,9 +18,9 @@ from tests.recordings import read_rows
 from tests.reference import loss_and_gradients
 from tests.training.objectives.test_exactness import SGD
 from ultravox import UltravoxModel, plan
-from ultravox.model.lora_adapters import add_lora
-from ultravox.model.quantized_layers import IntLinear
-from ultravox.model.rounded_layers import RoundedLinear, round_to_integers, rounded
+from ultravox.model.weights.lora_adapters import add_lora
+from ultravox.model.weights.quantized_layers import IntLinear
+from ultravox.model.weights.rounded_layers import RoundedLinear, round_to_integers, rounded
 
 CASES = list(itertools.product(("ce", "kl"), ("none", "nf4", "qat")))
 ADAPTERS = {"text_model_lora_config": {"r": 2, "target_modules": ["q_proj", "v_proj", "down_proj"]}}

@@ -13,11 +13,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ultravox.benchmark.timeline import Timeline
 from ultravox.data.tokenization import AUDIO_ID, END_OF_TURN, TokenSequence
-from ultravox.engine.audio_packing import AudioChunk
-from ultravox.model.audio_encoders import encode_chunks
-from ultravox.model.layer_lists import repeated_layers
-from ultravox.model.llm_inputs import embedding_arguments, with_per_layer_embeddings
-from ultravox.model.ultravox_model import UltravoxModel
+from ultravox.engine.forward.audio_packing import AudioChunk
+from ultravox.model.network.composite import UltravoxModel
+from ultravox.model.network.encoders import encode_chunks
+from ultravox.model.network.llm_inputs import embedding_arguments, with_per_layer_embeddings
+from ultravox.model.weights.layer_lists import repeated_layers
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.batching.batches import Example
 from ultravox.training.objectives.root import TrainingRoot

@@ -14,11 +14,11 @@ from ultravox.benchmark.stock_qlora import stock_qlora_root
 from ultravox.benchmark.timeline import Timeline, figures, operations_per_row
 from ultravox.cli.layered_settings import over_files
 from ultravox.cli.typed_values import convert
-from ultravox.engine.runner import audio_packer
-from ultravox.engine.sharding import build_mesh
-from ultravox.evaluation.history import METRICS_FILE
+from ultravox.engine.forward.runner import audio_packer
+from ultravox.engine.loading.sharding import build_mesh
 from ultravox.model.input_errors import InputError
-from ultravox.model.quantized_layers import NF4, QAT
+from ultravox.model.weights.quantized_layers import NF4, QAT
+from ultravox.runs.history import METRICS_FILE
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.batching.batches import Collator
 from ultravox.training.run import train

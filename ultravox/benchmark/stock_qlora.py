@@ -8,10 +8,10 @@ import transformers
 from torch.distributed.device_mesh import DeviceMesh
 
 from ultravox.benchmark.baseline import BaselineRoot
-from ultravox.engine.sharding import shard
-from ultravox.model.backbones import backbones_of
+from ultravox.engine.loading.sharding import shard
 from ultravox.model.input_errors import InputError
-from ultravox.model.ultravox_model import UltravoxModel
+from ultravox.model.network.composite import UltravoxModel
+from ultravox.model.weights.backbones import backbones_of
 from ultravox.training.setup.assembly import set_starting_values
 from ultravox.training.setup.model_setup import ModelSetup
 from ultravox.training.setup.settings import TrainSettings

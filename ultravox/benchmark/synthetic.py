@@ -18,13 +18,13 @@ from ultravox.benchmark.synthetic_inputs import SPOKEN_TOKENS, RandomRows, Synth
 from ultravox.benchmark.timeline import Timeline, figures, operations_per_row
 from ultravox.cli.typed_values import convert
 from ultravox.cli.value_checks import one_of
-from ultravox.data.prefetch import prefetch
 from ultravox.data.settings import DISTILLATION, loss_name
-from ultravox.engine.audio_packing import AudioChunk
-from ultravox.engine.decoding import Decoding
-from ultravox.engine.generation import generate
+from ultravox.engine.forward.audio_packing import AudioChunk
+from ultravox.engine.generate.decoding import Decoding
+from ultravox.engine.generate.generation import generate
 from ultravox.model.input_errors import InputError
 from ultravox.runtime.hardware import choose_device, choose_dtype, tune_allocator
+from ultravox.runtime.prefetch import prefetch
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.batching.batches import Collator
 from ultravox.training.cache.store import FrozenCache, group_sizes

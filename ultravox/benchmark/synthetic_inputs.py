@@ -8,12 +8,12 @@ import torch
 
 from ultravox.data.settings import DISTILLATION
 from ultravox.data.tokenization import AUDIO_ID, END_OF_TURN, LOSS, TokenizedChat, TokenSequence
-from ultravox.engine.audio_packing import HOP, AudioChunk, AudioPacker
-from ultravox.model.backbones import backbones_of
-from ultravox.model.layer_lists import quantized_linears
-from ultravox.model.quantized_layers import NF4, packed_layer
-from ultravox.model.ultravox_config import UltravoxConfig
-from ultravox.model.ultravox_model import UltravoxModel
+from ultravox.engine.forward.audio_packing import HOP, AudioChunk, AudioPacker
+from ultravox.model.network.composite import UltravoxModel
+from ultravox.model.network.config import UltravoxConfig
+from ultravox.model.weights.backbones import backbones_of
+from ultravox.model.weights.layer_lists import quantized_linears
+from ultravox.model.weights.quantized_layers import NF4, packed_layer
 from ultravox.training.batching.batches import Example
 from ultravox.training.objectives.alignment import ClipTarget
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ultravox.engine.compiling import seconds_compiling
-from ultravox.engine.packing import shared_prefixes
-from ultravox.model.quantized_layers import PackedLinear
+from ultravox.engine.forward.packing import shared_prefixes
+from ultravox.engine.kernels.compiling import seconds_compiling
+from ultravox.model.weights.quantized_layers import PackedLinear
 from ultravox.runtime.hardware import peak_memory_mb
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.batching.batches import Example

@@ -12,8 +12,8 @@ from typing import Any
 import yaml
 
 from ultravox.cli.typed_values import convert
+from ultravox.data.layouts.templates import check_templates
 from ultravox.data.settings import SetEntry
-from ultravox.data.templates import check_templates
 from ultravox.model.input_errors import InputError
 
 _ID_PATTERNS = {

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ultravox.model.audio_files import TELEPHONE_FORMATS, check_header, describe, known_seconds, open_audio
+from ultravox.model.audio.audio_files import TELEPHONE_FORMATS, check_header, describe, known_seconds, open_audio
+from ultravox.model.audio.waveforms import SAMPLE_RATE, read_audio
 from ultravox.model.input_errors import InputError
-from ultravox.model.waveforms import SAMPLE_RATE, read_audio
 
 AUDIO_SUFFIXES = (
     *(".wav", ".w64", ".flac", ".aif", ".aiff", ".aifc", ".au", ".snd", ".caf", ".sph", ".nist", ".wv", ".ape"),

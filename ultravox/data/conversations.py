@@ -3,16 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ultravox.data.clip_columns import read_clips
 from ultravox.data.clips import Clip
-from ultravox.data.foreign_turns import MARKER, MarkerWithoutClip
-from ultravox.data.layouts import Columns, standard_columns
-from ultravox.data.records import Record, column_name
+from ultravox.data.layouts.clip_columns import read_clips
+from ultravox.data.layouts.columns import Columns, standard_columns
+from ultravox.data.layouts.foreign_turns import MARKER, MarkerWithoutClip
+from ultravox.data.layouts.templates import render_template
 from ultravox.data.settings import SetEntry
-from ultravox.data.templates import render_template
-from ultravox.model.hints import read_hot_words
-from ultravox.model.input_errors import InputError
-from ultravox.model.messages import (
+from ultravox.data.sources.records import Record, column_name
+from ultravox.model.chat.messages import (
     AUDIO_PLACEHOLDER,
     DEFAULT_PROMPT,
     Message,
@@ -24,6 +22,8 @@ from ultravox.model.messages import (
     read_message,
     read_tools,
 )
+from ultravox.model.input_errors import InputError
+from ultravox.model.listening.notes import read_hot_words
 
 
 @dataclass(frozen=True)

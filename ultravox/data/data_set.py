@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ultravox.data.records import Record, Source
 from ultravox.data.settings import SetEntry
+from ultravox.data.sources.records import Record, Source
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ultravox.data.data_set import DataSet, Row
-from ultravox.data.records import estimated_seconds
+from ultravox.data.sources.records import estimated_seconds
 from ultravox.model.input_errors import InputError
 
 # Sets are interleaved within stretches of this many rows, so that an epoch's plan is never held whole.

@@ -14,18 +14,18 @@ from pathlib import Path
 from typing import Any
 
 from ultravox.cli.typed_values import suggestion
-from ultravox.data.arrow_sources import is_saved_dataset, open_parquet, open_saved_dataset
 from ultravox.data.catalog import catalog_examples, resolve_entry
 from ultravox.data.data_set import DataSet
-from ultravox.data.delimited_sources import DelimitedText
-from ultravox.data.json_sources import open_json
-from ultravox.data.kaldi_folders import INDEX_FILE, KaldiFolder
-from ultravox.data.lhotse_cuts import LhotseCuts, is_cut
-from ultravox.data.recordings import LABEL_SUFFIXES, Labels, Recordings, is_recording
-from ultravox.data.records import Record, Source
+from ultravox.data.layouts.lhotse_cuts import LhotseCuts, is_cut
 from ultravox.data.settings import CROSS_ENTROPY, LONGEST_CLIP_SECONDS, DatasetArgs, SetChoice, SetEntry
-from ultravox.data.streams import Stream, repository_files
-from ultravox.data.text_files import unzipped_name
+from ultravox.data.sources.arrow import is_saved_dataset, open_parquet, open_saved_dataset
+from ultravox.data.sources.delimited import DelimitedText
+from ultravox.data.sources.json_files import open_json
+from ultravox.data.sources.kaldi_folders import INDEX_FILE, KaldiFolder
+from ultravox.data.sources.recordings import LABEL_SUFFIXES, Labels, Recordings, is_recording
+from ultravox.data.sources.records import Record, Source
+from ultravox.data.sources.streams import Stream, repository_files
+from ultravox.data.sources.text_files import unzipped_name
 from ultravox.model.input_errors import InputError
 
 log = logging.getLogger(__name__)

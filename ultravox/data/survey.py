@@ -12,11 +12,11 @@ import jinja2
 from ultravox.data.clips import AUDIO_SUFFIXES
 from ultravox.data.conversations import Conversation, columns_of, read_whole_conversation
 from ultravox.data.data_set import DataSet, Row, SkippedRow
-from ultravox.data.foreign_turns import MarkerWithoutClip, clip_list
-from ultravox.data.layouts import Columns
-from ultravox.data.records import column_name, is_present
+from ultravox.data.layouts.columns import Columns
+from ultravox.data.layouts.foreign_turns import MarkerWithoutClip, clip_list
+from ultravox.data.layouts.templates import TEMPLATE_KEYS
 from ultravox.data.settings import SetEntry
-from ultravox.data.templates import TEMPLATE_KEYS
+from ultravox.data.sources.records import column_name, is_present
 from ultravox.model.input_errors import InputError
 
 log = logging.getLogger(__name__)

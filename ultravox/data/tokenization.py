@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ultravox.data.conversations import Conversation
-from ultravox.model.chat_text import AUDIO_ID, ChatText
+from ultravox.model.chat.chat_text import AUDIO_ID, ChatText
+from ultravox.model.chat.messages import is_learnt
+from ultravox.model.chat.reply_writing import ReplyWriter
 from ultravox.model.input_errors import InputError
-from ultravox.model.messages import is_learnt
-from ultravox.model.reply_writing import ReplyWriter
 
 NO_LOSS, LOSS, END_OF_TURN = 0, 1, 2
 

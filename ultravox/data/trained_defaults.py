@@ -7,11 +7,11 @@ import logging
 
 from ultravox.data.conversations import Conversation, read_conversation
 from ultravox.data.data_set import DataSet
-from ultravox.model.call_constraint import CallConstraint, require_llguidance
+from ultravox.model.audio.processor import UltravoxProcessor
+from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, DEFAULT_PROMPT, is_learnt, uses_tools
 from ultravox.model.input_errors import InputError
-from ultravox.model.messages import AUDIO_PLACEHOLDER, DEFAULT_PROMPT, is_learnt, uses_tools
-from ultravox.model.request_reading import default_prompt
-from ultravox.model.ultravox_processing import UltravoxProcessor
+from ultravox.model.request import default_prompt
+from ultravox.model.steering.call_constraint import CallConstraint, require_llguidance
 
 log = logging.getLogger(__name__)
 

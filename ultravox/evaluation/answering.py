@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from ultravox.data.augmentation import Augmentation, augment
+from ultravox.data.augment.augmentation import Augmentation, augment
 from ultravox.data.conversations import Conversation, read_conversation
 from ultravox.data.data_set import DataSet, SkippedRow
-from ultravox.data.records import estimated_seconds
 from ultravox.data.settings import EvalConfig
-from ultravox.evaluation.estimates import Answer
+from ultravox.data.sources.records import estimated_seconds
+from ultravox.engine.generate.responder import Request
+from ultravox.evaluation.metrics.estimates import Answer
 from ultravox.evaluation.questions import questions_of
-from ultravox.inference.responder import Request
-from ultravox.model.call_constraint import CallConstraint
-from ultravox.model.hints import with_notes
+from ultravox.model.audio.processor import UltravoxProcessor
+from ultravox.model.audio.waveforms import SAMPLE_RATE
+from ultravox.model.chat.messages import with_transcripts
+from ultravox.model.chat.reply_reading import Reply
 from ultravox.model.input_errors import InputError
-from ultravox.model.messages import with_transcripts
-from ultravox.model.reply_reading import Reply
-from ultravox.model.ultravox_processing import UltravoxProcessor
-from ultravox.model.waveforms import SAMPLE_RATE
+from ultravox.model.listening.notes import with_notes
+from ultravox.model.steering.call_constraint import CallConstraint
 from ultravox.runtime.journal import Journal
 from ultravox.runtime.ranks import Ranks
 

@@ -5,8 +5,8 @@ import json
 from typing import Any
 
 from ultravox.data.data_set import DataSet
-from ultravox.data.records import column_name
-from ultravox.evaluation.estimates import Measurement
+from ultravox.data.sources.records import column_name
+from ultravox.evaluation.metrics.estimates import Measurement
 from ultravox.model.input_errors import InputError
 
 _SAMPLED_ROWS = 200

@@ -5,11 +5,11 @@ import json
 from dataclasses import dataclass
 
 from ultravox.data.conversations import Conversation
+from ultravox.model.audio.processor import UltravoxProcessor
+from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, is_learnt, with_transcripts, without_breaks
 from ultravox.model.input_errors import InputError
-from ultravox.model.messages import AUDIO_PLACEHOLDER, is_learnt, with_transcripts, without_breaks
-from ultravox.model.request_reading import default_prompt, with_defaults
-from ultravox.model.ultravox_config import UltravoxConfig
-from ultravox.model.ultravox_processing import UltravoxProcessor
+from ultravox.model.network.config import UltravoxConfig
+from ultravox.model.request import default_prompt, with_defaults
 
 
 @dataclass(frozen=True)

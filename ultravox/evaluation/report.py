@@ -12,11 +12,11 @@ import jinja2
 import numpy as np
 
 from ultravox.data.data_set import SkippedRow
-from ultravox.evaluation.estimates import Answer, Measurement
 from ultravox.evaluation.loss_curves import loss_chart
+from ultravox.evaluation.metrics.estimates import Answer, Measurement
+from ultravox.model.audio.waveforms import SAMPLE_RATE
+from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, without_breaks
 from ultravox.model.input_errors import require
-from ultravox.model.messages import AUDIO_PLACEHOLDER, without_breaks
-from ultravox.model.waveforms import SAMPLE_RATE
 
 _WORST_ROWS = 20
 _LONGEST_SECONDS = 60

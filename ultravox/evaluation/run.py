@@ -5,28 +5,28 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from ultravox.data.augmentation import read_augmentations
+from ultravox.data.augment.augmentation import read_augmentations
 from ultravox.data.data_set import DataSet
 from ultravox.data.opening import cache_folder_of, open_sets
 from ultravox.data.survey import checked_surveys, log_surveys
 from ultravox.data.tokenization import ChatTokenizer
-from ultravox.engine.compile_policy import Work, choose_compiling
-from ultravox.engine.decoding import Decoding
-from ultravox.engine.loading import load_runner
-from ultravox.engine.runner import ModelRunner
-from ultravox.engine.sharding import build_mesh, release_gathered
+from ultravox.engine.forward.runner import ModelRunner
+from ultravox.engine.generate.decoding import Decoding
+from ultravox.engine.generate.responder import Responder
+from ultravox.engine.kernels.compile_policy import Work, choose_compiling
+from ultravox.engine.loading.loader import load_runner
+from ultravox.engine.loading.sharding import build_mesh, release_gathered
 from ultravox.evaluation.answering import Answerer
-from ultravox.evaluation.history import read_history
-from ultravox.evaluation.judge import with_judge
+from ultravox.evaluation.metrics.judge import with_judge
 from ultravox.evaluation.scoring import Evaluator, check_scoring
 from ultravox.evaluation.settings import EvaluateSettings
-from ultravox.inference.responder import Responder
-from ultravox.model.ctc_guide import check_guide
-from ultravox.model.hints import uses_hints
-from ultravox.model.model_files import current_revision, portable_id
-from ultravox.model.ultravox_config import DECODING_KEYS
-from ultravox.model.ultravox_processing import UltravoxProcessor
-from ultravox.model.wandb_artifacts import local_source
+from ultravox.model.audio.processor import UltravoxProcessor
+from ultravox.model.listening.notes import uses_hints
+from ultravox.model.network.config import DECODING_KEYS
+from ultravox.model.steering.ctc_guide import check_guide
+from ultravox.model.weights.model_files import current_revision, portable_id
+from ultravox.model.weights.wandb_artifacts import local_source
+from ultravox.runs.history import read_history
 from ultravox.runtime.durable_files import make_output_folder
 from ultravox.runtime.hardware import choose_device, choose_dtype, tune_allocator
 from ultravox.runtime.journal import Journal, journal

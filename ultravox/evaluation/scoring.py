@@ -11,20 +11,20 @@ from typing import Any
 
 from ultravox.data.conversations import read_conversation
 from ultravox.data.data_set import DataSet, SkippedRow
+from ultravox.engine.generate.responder import Request
 from ultravox.evaluation.answering import Answerer, Answers, Respond
 from ultravox.evaluation.groups import check_column, group_scores
-from ultravox.evaluation.history import RESULTS_FILE
-from ultravox.evaluation.languages import language_of
-from ultravox.evaluation.metrics import TRANSCRIPT_METRICS, measure, metric_for, read_metric
+from ultravox.evaluation.metrics.languages import language_of
+from ultravox.evaluation.metrics.registry import TRANSCRIPT_METRICS, measure, metric_for, read_metric
+from ultravox.evaluation.references.transcriber import Transcriber, whisper_language
 from ultravox.evaluation.report import SetReport, render_report, worst_rows
-from ultravox.inference.responder import Request
-from ultravox.inference.transcriber import Transcriber, whisper_language
-from ultravox.model.audio_encoders import WHISPER
-from ultravox.model.call_constraint import require_llguidance
+from ultravox.model.chat.messages import as_literal, with_transcripts
+from ultravox.model.chat.reply_reading import Reply
 from ultravox.model.input_errors import InputError
-from ultravox.model.messages import as_literal, with_transcripts
-from ultravox.model.reply_reading import Reply
-from ultravox.model.ultravox_config import UltravoxConfig
+from ultravox.model.network.config import UltravoxConfig
+from ultravox.model.network.encoders import WHISPER
+from ultravox.model.steering.call_constraint import require_llguidance
+from ultravox.runs.history import RESULTS_FILE
 from ultravox.runtime.durable_files import write_atomically
 
 log = logging.getLogger(__name__)

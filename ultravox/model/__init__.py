@@ -1,4 +1,4 @@
-"""The model, copied file by file into every saved folder.
+"""All that a saved model runs without this package. `bundling.py` joins it into the one file that the folder carries.
 
-Its modules therefore import only each other, torch, transformers (with its own dependencies) and numpy.
+These modules therefore import only each other, torch, transformers (with its own dependencies) and numpy.
 """

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ultravox.data.augmentation import read_augmentations
+from ultravox.data.augment.augmentation import read_augmentations
 from ultravox.data.catalog import resolve_entry
 from ultravox.data.opening import local_files, split_names
 from ultravox.model.input_errors import InputError

@@ -14,13 +14,13 @@ import transformers
 from ultravox.data.catalog import resolve_entry
 from ultravox.data.conversations import read_conversation
 from ultravox.data.opening import local_files, open_sets
-from ultravox.engine.llm_families import all_packed
-from ultravox.model.audio_encoders import FRAMES_PER_SECOND, WHISPER, encoded_seconds
-from ultravox.model.hint_rescorer import rescorer_backbone
+from ultravox.engine.forward.llm_families import all_packed
 from ultravox.model.input_errors import InputError
-from ultravox.model.layer_lists import quantized_linears, repeated_layers
-from ultravox.model.quantized_layers import NF4, is_packed
-from ultravox.model.ultravox_model import UltravoxModel
+from ultravox.model.listening.hint_rescorer import rescorer_backbone
+from ultravox.model.network.composite import UltravoxModel
+from ultravox.model.network.encoders import FRAMES_PER_SECOND, WHISPER, encoded_seconds
+from ultravox.model.weights.layer_lists import quantized_linears, repeated_layers
+from ultravox.model.weights.quantized_layers import NF4, is_packed
 from ultravox.training.objectives.losses import CHUNK_ELEMENTS
 from ultravox.training.setup.feature_settings import QuantizationSettings
 from ultravox.training.setup.model_sizes import count

@@ -17,10 +17,10 @@ from ultravox.data.data_set import DataSet, SkippedRow
 from ultravox.data.opening import cache_folder_of, open_sets
 from ultravox.data.survey import Survey, check_surveys, survey
 from ultravox.data.tokenization import AUDIO_ID
-from ultravox.engine.audio_packing import AudioPacker
-from ultravox.model.audio_files import open_audio
+from ultravox.engine.forward.audio_packing import AudioPacker
+from ultravox.model.audio.audio_files import open_audio
+from ultravox.model.audio.waveforms import SAMPLE_RATE
 from ultravox.model.input_errors import InputError
-from ultravox.model.waveforms import SAMPLE_RATE
 from ultravox.preparing.jobs import write_jsonl
 from ultravox.preparing.settings import CheckSettings
 from ultravox.runtime.journal import journal

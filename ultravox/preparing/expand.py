@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from ultravox.model.chat_text import as_literal
+from ultravox.model.chat.chat_text import as_literal
 from ultravox.model.input_errors import InputError
 from ultravox.preparing.grammar import Draw, Intent, Schema, Slots, Template, enum_schemas
 from ultravox.preparing.intent_files import read_intents

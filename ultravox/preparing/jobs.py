@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from ultravox.cli.value_checks import at_least, one_of
-from ultravox.data.clip_columns import read_clips
 from ultravox.data.clips import Clip
 from ultravox.data.conversations import columns_of, read_whole_conversation
 from ultravox.data.data_set import Row, SkippedRow
+from ultravox.data.layouts.clip_columns import read_clips
 from ultravox.data.opening import open_sets
-from ultravox.data.records import TEXT_COLUMNS, column_name
 from ultravox.data.settings import DatasetArgs, SetChoice
 from ultravox.data.skip_log import SKIPPED_FILE
-from ultravox.model.audio_files import open_audio
+from ultravox.data.sources.records import TEXT_COLUMNS, column_name
+from ultravox.model.audio.audio_files import open_audio
+from ultravox.model.chat.messages import TOKEN_BREAK
 from ultravox.model.input_errors import InputError, MissingPackage
-from ultravox.model.messages import TOKEN_BREAK
 from ultravox.preparing.settings import TaskSettings
 from ultravox.runtime.durable_files import PARTIAL_SUFFIX, remove, write_atomically
 from ultravox.runtime.journal import journal

@@ -11,7 +11,7 @@ import soundfile
 
 from ultravox.data.clips import Clip
 from ultravox.data.data_set import Row
-from ultravox.model.waveforms import SAMPLE_RATE
+from ultravox.model.audio.waveforms import SAMPLE_RATE
 from ultravox.preparing.jobs import Job, Values, plain_columns
 from ultravox.preparing.settings import PackSettings
 from ultravox.runtime.durable_files import PARTIAL_SUFFIX, explained_write_errors, flush_to_disk

@@ -6,12 +6,12 @@ from typing import Any
 from ultravox.data.catalog import language_name
 from ultravox.data.conversations import Conversation, read_whole_conversation
 from ultravox.data.data_set import Row
-from ultravox.data.records import Record
 from ultravox.data.settings import SetEntry
-from ultravox.inference.text_models import Chat, open_text_model
+from ultravox.data.sources.records import Record
+from ultravox.evaluation.references.text_models import Chat, open_text_model
+from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, in_openai_form
+from ultravox.model.chat.reply_reading import Reply
 from ultravox.model.input_errors import InputError
-from ultravox.model.messages import AUDIO_PLACEHOLDER, in_openai_form
-from ultravox.model.reply_reading import Reply
 from ultravox.preparing.jobs import Job, Values, plain_columns, write_jsonl
 from ultravox.preparing.settings import RespondSettings
 from ultravox.runtime.hardware import tune_allocator

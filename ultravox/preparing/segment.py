@@ -12,11 +12,11 @@ from typing import Any
 from ultravox.cli.value_checks import at_least
 from ultravox.data.clips import Clip
 from ultravox.data.data_set import Row
-from ultravox.data.recordings import SUBTITLED, Labels, labelled_records
-from ultravox.data.subtitles import SUBTITLE_SUFFIXES
-from ultravox.model.audio_files import LENGTH_SLACK_SECONDS, open_audio
+from ultravox.data.sources.recordings import SUBTITLED, Labels, labelled_records
+from ultravox.data.sources.subtitles import SUBTITLE_SUFFIXES
+from ultravox.model.audio.audio_files import LENGTH_SLACK_SECONDS, open_audio
+from ultravox.model.audio.waveforms import SAMPLE_RATE
 from ultravox.model.input_errors import InputError
-from ultravox.model.waveforms import SAMPLE_RATE
 from ultravox.preparing.jobs import Job, Values, plain_columns, write_jsonl
 from ultravox.preparing.settings import SegmentSettings
 from ultravox.preparing.speech_spans import SpeechFinder, join_spans

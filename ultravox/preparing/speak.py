@@ -11,11 +11,11 @@ import soundfile
 from huggingface_hub import hf_hub_download
 
 from ultravox.cli.value_checks import at_least
-from ultravox.data.acoustics import household_noise
+from ultravox.data.augment.acoustics import household_noise
 from ultravox.data.clips import Clip
 from ultravox.data.data_set import Row
+from ultravox.model.audio.waveforms import SAMPLE_RATE, resample
 from ultravox.model.input_errors import InputError, first_line, require
-from ultravox.model.waveforms import SAMPLE_RATE, resample
 from ultravox.preparing.jobs import Job, Values, plain_columns, write_jsonl
 from ultravox.preparing.settings import SpeakSettings
 from ultravox.preparing.spoken_turns import spoken_messages, unanswered

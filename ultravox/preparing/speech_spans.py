@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from ultravox.data.clips import Clip
+from ultravox.model.audio.waveforms import SAMPLE_RATE, stream_audio
 from ultravox.model.input_errors import require
-from ultravox.model.waveforms import SAMPLE_RATE, stream_audio
 
 Span = tuple[float, float]
 

@@ -6,7 +6,7 @@ import random
 from typing import Any
 
 from ultravox.data.data_set import Row
-from ultravox.data.records import column_name
+from ultravox.data.sources.records import column_name
 from ultravox.model.input_errors import InputError
 from ultravox.preparing.jobs import Job, plain_columns, write_jsonl
 from ultravox.preparing.settings import SplitSettings

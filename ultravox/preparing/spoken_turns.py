@@ -4,9 +4,9 @@ import json
 import re
 from typing import Any
 
-from ultravox.model.chat_text import AUDIO_PLACEHOLDER, Message, as_literal
+from ultravox.model.chat.chat_text import AUDIO_PLACEHOLDER, Message, as_literal
+from ultravox.model.chat.messages import is_audio_part
 from ultravox.model.input_errors import InputError
-from ultravox.model.messages import is_audio_part
 from ultravox.preparing.jobs import Values
 
 

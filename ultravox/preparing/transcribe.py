@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from ultravox.data.data_set import Row
-from ultravox.inference.transcriber import Transcriber
+from ultravox.evaluation.references.transcriber import Transcriber
+from ultravox.model.audio.waveforms import SAMPLE_RATE
 from ultravox.model.input_errors import InputError
-from ultravox.model.waveforms import SAMPLE_RATE
 from ultravox.preparing.jobs import Job, Values, plain_columns, write_jsonl
 from ultravox.preparing.settings import TranscribeSettings
 

@@ -12,11 +12,11 @@ from ultravox.data.conversations import read_conversation
 from ultravox.data.data_set import Row, SkippedRow
 from ultravox.data.opening import local_files, open_sets
 from ultravox.data.settings import DatasetArgs, SetChoice, SetEntry
+from ultravox.model.audio.processor import UltravoxProcessor
 from ultravox.model.input_errors import InputError
-from ultravox.model.request_reading import conversation_of
-from ultravox.model.ultravox_processing import UltravoxProcessor
-from ultravox.publishing.run_records import recorded_settings
+from ultravox.model.request import conversation_of
 from ultravox.publishing.settings import ExportSettings
+from ultravox.runs.records import recorded_settings
 from ultravox.training.setup.demo import CORPUS
 
 log = logging.getLogger(__name__)

@@ -7,12 +7,12 @@ import psutil
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from ultravox.evaluation.estimates import Answer
-from ultravox.evaluation.text_metrics import error_rate
-from ultravox.model.rounded_layers import rounding_once
-from ultravox.model.ultravox_model import UltravoxModel
-from ultravox.model.ultravox_pipeline import UltravoxPipeline
-from ultravox.model.ultravox_processing import UltravoxProcessor
+from ultravox.evaluation.metrics.estimates import Answer
+from ultravox.evaluation.metrics.text_metrics import error_rate
+from ultravox.model.audio.processor import UltravoxProcessor
+from ultravox.model.network.composite import UltravoxModel
+from ultravox.model.pipeline import UltravoxPipeline
+from ultravox.model.weights.rounded_layers import rounding_once
 from ultravox.runtime.hardware import has_native_bfloat16
 
 _MAX_TOKENS = 64
@@ -65,6 +65,7 @@ class Asker:
         _widen(model)
         self.model, self.chat = model, processor.chat
         self.inputs = UltravoxPipeline(model=model, processor=processor, device="cpu").preprocess(requests)
+        self.inputs = {name: value for name, value in self.inputs.items() if isinstance(value, torch.Tensor)}
         # A published model's config does not name its template's end of turn.
         self.stops = [*processor.replies.writer.stop_ids, *model.stop_ids]
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from ultravox.model.audio.processor import UltravoxProcessor
 from ultravox.model.input_errors import InputError
-from ultravox.model.ultravox_config import DECODING_KEYS, UltravoxConfig
-from ultravox.model.ultravox_processing import UltravoxProcessor
+from ultravox.model.network.config import DECODING_KEYS, UltravoxConfig
 from ultravox.publishing import quantizing
 from ultravox.publishing.check_clips import CheckClips, choose_clips
 from ultravox.publishing.comparing import Comparison

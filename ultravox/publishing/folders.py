@@ -5,13 +5,13 @@ from pathlib import Path
 
 from transformers.core_model_loading import revert_weight_conversion
 
-from ultravox.model.audio_encoders import WHISPER
-from ultravox.model.backbones import backbones_of
+from ultravox.model.audio.processor import UltravoxProcessor
+from ultravox.model.chat.messages import AUDIO_PLACEHOLDER
 from ultravox.model.input_errors import InputError
-from ultravox.model.messages import AUDIO_PLACEHOLDER
-from ultravox.model.ultravox_config import UltravoxConfig
-from ultravox.model.ultravox_model import UltravoxModel
-from ultravox.model.ultravox_processing import UltravoxProcessor
+from ultravox.model.network.composite import UltravoxModel
+from ultravox.model.network.config import UltravoxConfig
+from ultravox.model.network.encoders import WHISPER
+from ultravox.model.weights.backbones import backbones_of
 from ultravox.publishing.served_template import served_template
 
 

@@ -8,11 +8,11 @@ import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ultravox.data.tokenization import ChatTokenizer
-from ultravox.engine.llm_families import FAMILIES
+from ultravox.engine.forward.llm_families import FAMILIES
+from ultravox.model.audio.processor import UltravoxProcessor
 from ultravox.model.input_errors import InputError, require
-from ultravox.model.quantized_layers import IntLinear
-from ultravox.model.ultravox_model import UltravoxModel
-from ultravox.model.ultravox_processing import UltravoxProcessor
+from ultravox.model.network.composite import UltravoxModel
+from ultravox.model.weights.quantized_layers import IntLinear
 from ultravox.publishing.folders import check_plain_whisper
 from ultravox.publishing.gguf_vocabulary import add_vocabulary, splitter_name
 from ultravox.publishing.gguf_widening import runnable_width, widened_tensors

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
+from ultravox.model.audio.processor import UltravoxProcessor
 from ultravox.model.input_errors import InputError
-from ultravox.model.ultravox_processing import UltravoxProcessor
 from ultravox.publishing.served_template import llama_cpp_template
 
 _NORMAL, _CONTROL, _USER_DEFINED, _UNUSED = 1, 3, 4, 5

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from ultravox.model.input_errors import InputError
-from ultravox.model.ultravox_config import UltravoxConfig
-from ultravox.model.ultravox_model import PROJECTOR, UltravoxModel
+from ultravox.model.network.composite import PROJECTOR, UltravoxModel
+from ultravox.model.network.config import UltravoxConfig
 
 _FRAMES = 1500
 

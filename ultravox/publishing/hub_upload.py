@@ -13,11 +13,11 @@ import numpy as np
 import torch
 import transformers
 
+from ultravox.model.audio.processor import UltravoxProcessor
+from ultravox.model.audio.waveforms import SAMPLE_RATE
+from ultravox.model.chat.messages import DEFAULT_PROMPT
 from ultravox.model.input_errors import InputError, first_line
-from ultravox.model.messages import DEFAULT_PROMPT
-from ultravox.model.ultravox_model import UltravoxModel
-from ultravox.model.ultravox_processing import UltravoxProcessor
-from ultravox.model.waveforms import SAMPLE_RATE
+from ultravox.model.network.composite import UltravoxModel
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ import torch
 from torch import nn
 
 from ultravox.model.input_errors import InputError
-from ultravox.model.lora_adapters import is_adapter, plain_name
-from ultravox.model.model_files import open_weights
-from ultravox.model.quantized_layers import PackedLinear
-from ultravox.model.rounded_layers import RoundedLinear
-from ultravox.model.ultravox_config import UltravoxConfig
-from ultravox.model.ultravox_model import UltravoxModel
-from ultravox.model.wandb_artifacts import local_source
+from ultravox.model.network.composite import UltravoxModel
+from ultravox.model.network.config import UltravoxConfig
+from ultravox.model.weights.lora_adapters import is_adapter, plain_name
+from ultravox.model.weights.model_files import open_weights
+from ultravox.model.weights.quantized_layers import PackedLinear
+from ultravox.model.weights.rounded_layers import RoundedLinear
+from ultravox.model.weights.wandb_artifacts import local_source
 
 _SHARED_KEYS = (
     *("audio_model_id", "text_model_id", "audio_model_revision", "text_model_revision", "audio_config", "text_config"),

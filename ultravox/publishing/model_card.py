@@ -9,17 +9,17 @@ from typing import Any
 import jinja2
 import yaml
 
-from ultravox.evaluation.history import RESULTS_FILE
-from ultravox.model.backbones import backbones_of
+from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, parameters_by_name
 from ultravox.model.input_errors import InputError
-from ultravox.model.messages import AUDIO_PLACEHOLDER, parameters_by_name
-from ultravox.model.request_reading import default_prompt
-from ultravox.model.ultravox_config import UltravoxConfig
-from ultravox.model.wandb_artifacts import local_source
+from ultravox.model.network.config import UltravoxConfig
+from ultravox.model.request import default_prompt
+from ultravox.model.weights.backbones import backbones_of
+from ultravox.model.weights.wandb_artifacts import local_source
 from ultravox.publishing.comparing import Comparison
-from ultravox.publishing.run_records import recorded_settings
 from ultravox.publishing.serving_commands import request_command, server_command
 from ultravox.publishing.settings import ExportSettings
+from ultravox.runs.history import RESULTS_FILE
+from ultravox.runs.records import recorded_settings
 from ultravox.training.setup.identity import RESULT_KEYS
 
 _RUN_LENGTH_KEYS = ("batch_size", "grad_accum_steps", "num_processes", "max_steps", "num_epochs")

@@ -3,12 +3,12 @@
 import logging
 from typing import Any
 
-from ultravox.model.layer_lists import quantized_linears
-from ultravox.model.lora_adapters import has_lora
-from ultravox.model.quantized_layers import INTEGERS, QAT, IntLinear
-from ultravox.model.rounded_layers import round_to_integers, rounded
-from ultravox.model.ultravox_config import UltravoxConfig
-from ultravox.model.ultravox_model import UltravoxModel
+from ultravox.model.network.composite import UltravoxModel
+from ultravox.model.network.config import UltravoxConfig
+from ultravox.model.weights.layer_lists import quantized_linears
+from ultravox.model.weights.lora_adapters import has_lora
+from ultravox.model.weights.quantized_layers import INTEGERS, QAT, IntLinear
+from ultravox.model.weights.rounded_layers import round_to_integers, rounded
 from ultravox.publishing.settings import ExportSettings
 from ultravox.training.setup.feature_settings import INTEGER_GROUP_SIZE
 

@@ -5,12 +5,12 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from ultravox.model.lora_adapters import has_lora
-from ultravox.model.quantized_layers import INTEGERS
-from ultravox.model.ultravox_config import UltravoxConfig
+from ultravox.model.network.config import UltravoxConfig
+from ultravox.model.weights.lora_adapters import has_lora
+from ultravox.model.weights.quantized_layers import INTEGERS
 from ultravox.publishing.quantizing import Quantization, rounds_as_trained
-from ultravox.publishing.run_records import recorded_settings
 from ultravox.publishing.settings import ExportSettings
+from ultravox.runs.records import recorded_settings
 
 
 def _training(recipe: str, start: str, recorded: dict[str, Any], folder: str, *flags: object) -> list[object]:

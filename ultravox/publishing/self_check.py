@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ultravox.model.ultravox_model import UltravoxModel
-from ultravox.model.ultravox_processing import UltravoxProcessor
-from ultravox.model.waveforms import SAMPLE_RATE
+from ultravox.model.audio.processor import UltravoxProcessor
+from ultravox.model.audio.waveforms import SAMPLE_RATE
+from ultravox.model.network.composite import UltravoxModel
 from ultravox.publishing.check_clips import CheckClips
 from ultravox.publishing.comparing import Asker, Comparison, Replies
 from ultravox.publishing.merging import load_as_stored

@@ -4,9 +4,9 @@ import re
 import string
 from typing import Any
 
-from ultravox.model.messages import AUDIO_PLACEHOLDER, DEFAULT_PROMPT, without_breaks
-from ultravox.model.request_reading import default_prompt
-from ultravox.model.ultravox_processing import UltravoxProcessor
+from ultravox.model.audio.processor import UltravoxProcessor
+from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, DEFAULT_PROMPT, without_breaks
+from ultravox.model.request import default_prompt
 
 _OPENING, _CLOSING = "{#- ultravox defaults -#}", "{#- end of the defaults #}"
 _EARLIER_PRELUDE = re.compile(f"{re.escape(_OPENING)}.*?{re.escape(_CLOSING)}", re.DOTALL)

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from ultravox.model.audio.waveforms import SAMPLE_RATE, read_audio
+from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, Message, check_placeholders, read_message
 from ultravox.model.input_errors import InputError
-from ultravox.model.messages import AUDIO_PLACEHOLDER, Message, check_placeholders, read_message
-from ultravox.model.request_reading import default_prompt
-from ultravox.model.ultravox_config import UltravoxConfig
-from ultravox.model.waveforms import SAMPLE_RATE, read_audio
+from ultravox.model.network.config import UltravoxConfig
+from ultravox.model.request import default_prompt
 from ultravox.serving.refusals import Refusal
 
 MAX_CLIPS = 128

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ultravox.engine.listening import HeardClip, listen
-from ultravox.engine.runner import ModelRunner
-from ultravox.model.ultravox_processing import UltravoxProcessor
+from ultravox.engine.forward.listening import HeardClip, listen
+from ultravox.engine.forward.runner import ModelRunner
+from ultravox.model.audio.processor import UltravoxProcessor
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,20 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
-from ultravox.engine.decoding import Decoding
-from ultravox.inference.chat_session import ChatSession, decoding_of
-from ultravox.model.call_grammar import ANY_CALLS, CallCount
-from ultravox.model.hints import read_hot_words, uses_hints
-from ultravox.model.messages import AUDIO_PLACEHOLDER, DEFAULT_PROMPT, Message, Tool, parameters_by_name, read_tools
-from ultravox.model.request_reading import default_prompt
+from ultravox.engine.generate.decoding import Decoding
+from ultravox.model.chat.messages import (
+    AUDIO_PLACEHOLDER,
+    DEFAULT_PROMPT,
+    Message,
+    Tool,
+    parameters_by_name,
+    read_tools,
+)
+from ultravox.model.listening.notes import read_hot_words, uses_hints
+from ultravox.model.request import default_prompt
+from ultravox.model.steering.call_grammar import ANY_CALLS, CallCount
 from ultravox.serving.audio_parts import Upload, decode, split_messages
+from ultravox.serving.chat_session import ChatSession, decoding_of
 from ultravox.serving.hearing import Clip
 from ultravox.serving.refusals import Refusal
 from ultravox.serving.request_forms import ChatRequest, TranscriptionRequest

@@ -7,13 +7,13 @@ import threading
 from dataclasses import dataclass
 
 from ultravox.data.tokenization import AUDIO_ID
-from ultravox.engine.listening import HeardClip, guided, joined_vectors, prompt_ids
-from ultravox.engine.open_rows import OpenRow
-from ultravox.engine.prompts import Prompts
-from ultravox.engine.runner import ModelRunner
-from ultravox.model.chat_text import PROBE_TOOL
-from ultravox.model.reply_reading import Prompt, Reply
-from ultravox.model.ultravox_processing import UltravoxProcessor
+from ultravox.engine.forward.listening import HeardClip, guided, joined_vectors, prompt_ids
+from ultravox.engine.forward.runner import ModelRunner
+from ultravox.engine.generate.open_rows import OpenRow
+from ultravox.engine.generate.prompts import Prompts
+from ultravox.model.audio.processor import UltravoxProcessor
+from ultravox.model.chat.chat_text import PROBE_TOOL
+from ultravox.model.chat.reply_reading import Prompt, Reply
 from ultravox.serving.hearing import Clip
 from ultravox.serving.intake import Ask
 from ultravox.serving.refusals import Refusal

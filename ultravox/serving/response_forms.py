@@ -6,7 +6,7 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
-from ultravox.model.reply_reading import Reply
+from ultravox.model.chat.reply_reading import Reply
 from ultravox.serving.jobs import Event, Job, Usage
 from ultravox.serving.refusals import Refusal
 

@@ -12,9 +12,9 @@ from fastapi.staticfiles import StaticFiles
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 
-from ultravox.inference.chat_session import ChatSession
-from ultravox.model.audio_files import with_header
-from ultravox.model.messages import AUDIO_PLACEHOLDER
+from ultravox.model.audio.audio_files import with_header
+from ultravox.model.chat.messages import AUDIO_PLACEHOLDER
+from ultravox.serving.chat_session import ChatSession
 from ultravox.serving.gate import Gate
 from ultravox.serving.intake import Ask, Intake
 from ultravox.serving.jobs import Job

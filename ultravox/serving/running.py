@@ -8,11 +8,11 @@ from typing import Any
 
 import uvicorn
 
-from ultravox.inference.chat_session import open_session
 from ultravox.runtime.hardware import tune_allocator
-from ultravox.serving.listening import url_of
+from ultravox.serving.chat_session import open_session
 from ultravox.serving.routes import Service
 from ultravox.serving.settings import ServerSettings
+from ultravox.serving.sockets import url_of
 
 log = logging.getLogger(__name__)
 

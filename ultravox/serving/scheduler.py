@@ -5,11 +5,11 @@ from collections import deque
 
 import torch
 
-from ultravox.engine.open_batches import open_batch
-from ultravox.engine.runner import ModelRunner
-from ultravox.model.rounded_layers import rounding_once
-from ultravox.model.ultravox_processing import UltravoxProcessor
-from ultravox.model.waveforms import SAMPLE_RATE
+from ultravox.engine.forward.runner import ModelRunner
+from ultravox.engine.generate.open_batches import open_batch
+from ultravox.model.audio.processor import UltravoxProcessor
+from ultravox.model.audio.waveforms import SAMPLE_RATE
+from ultravox.model.weights.rounded_layers import rounding_once
 from ultravox.serving.hearing import Hearing
 from ultravox.serving.jobs import Job
 

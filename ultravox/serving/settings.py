@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from ultravox.cli.typed_values import KEEPS_EMPTY
 from ultravox.cli.value_checks import at_least
-from ultravox.inference.settings import ReplySettings
 from ultravox.model.input_errors import InputError
+from ultravox.serving.reply_settings import ReplySettings
 
 LOOPBACK = "127.0.0.1"
 

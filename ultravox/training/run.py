@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ultravox.data.skip_log import SkipLog
-from ultravox.evaluation.history import METRICS_FILE
 from ultravox.evaluation.run import score_model
 from ultravox.evaluation.settings import EvaluateSettings
+from ultravox.runs.history import METRICS_FILE
 from ultravox.runtime.ranks import Ranks
 from ultravox.runtime.stopping import stop_on_sigterm
 from ultravox.training.batching.examples import ExampleMaker

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ultravox.engine.sharding import whole
+from ultravox.engine.loading.sharding import whole
 from ultravox.runtime.hardware import peak_memory_mb
 from ultravox.runtime.phases import phase
 from ultravox.runtime.ranks import Ranks

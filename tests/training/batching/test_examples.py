@@ -4,7 +4,7 @@ import torch
 
 from tests import runs
 from ultravox.data.tokenization import AUDIO_ID
-from ultravox.engine.packing import shared_prefixes
+from ultravox.engine.forward.packing import shared_prefixes
 from ultravox.model.input_errors import InputError
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.setup.preparation import prepare

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from tests import runs
 from tests.recordings import manifest
 from ultravox.data.mix import evening_moves
-from ultravox.data.prefetch import prefetch
 from ultravox.model.input_errors import InputError
+from ultravox.runtime.prefetch import prefetch
 from ultravox.training.batching.examples import ExampleMaker
 
 

@@ -7,7 +7,7 @@ import soundfile
 
 from tests import runs, tiny_models
 from tests.recordings import manifest, noise, read_rows, write_rows
-from ultravox.engine.runner import ModelRunner
+from ultravox.engine.forward.runner import ModelRunner
 from ultravox.training.objectives.root import TrainingRoot
 
 

@@ -12,9 +12,9 @@ import torch
 from tests import published_models, runs, tiny_models
 from tests.recordings import manifest
 from tests.reference import loss_and_gradients
-from ultravox.engine.llm_families import FAMILIES
-from ultravox.engine.packing import pack
-from ultravox.model.lora_adapters import plain_name
+from ultravox.engine.forward.llm_families import FAMILIES
+from ultravox.engine.forward.packing import pack
+from ultravox.model.weights.lora_adapters import plain_name
 from ultravox.training.batching import batches
 from ultravox.training.objectives import losses
 

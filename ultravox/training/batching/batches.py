@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from ultravox.data.tokenization import AUDIO_ID, END_OF_TURN, LOSS, NO_LOSS, TokenSequence
-from ultravox.engine.audio_packing import AudioChunk, AudioLayout, AudioPacker
-from ultravox.engine.packing import TokenLayout, pack, pad, shared_prefixes
+from ultravox.engine.forward.audio_packing import AudioChunk, AudioLayout, AudioPacker
+from ultravox.engine.forward.packing import TokenLayout, pack, pad, shared_prefixes
 from ultravox.training.objectives.alignment import ClipTarget, CtcTargets
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ultravox.model.hints import MAX_HOT_WORDS, in_lower_case
+from ultravox.model.listening.notes import MAX_HOT_WORDS, in_lower_case
 from ultravox.training.setup.feature_settings import HintSettings, HotWordSettings
 
 # The rare words are those that are left once this share of the running text is covered.

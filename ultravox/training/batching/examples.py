@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from ultravox.data.augmentation import Augmentation, augment
+from ultravox.data.augment.augmentation import Augmentation, augment
 from ultravox.data.clips import Clip
 from ultravox.data.conversations import Conversation, read_conversation
 from ultravox.data.data_set import Row, SkippedRow
 from ultravox.data.settings import DISTILLATION
 from ultravox.data.tokenization import ChatTokenizer, TokenizedChat, TokenSequence
-from ultravox.engine.audio_packing import AudioChunk
-from ultravox.model.hints import is_muted, note_ids, note_of
+from ultravox.engine.forward.audio_packing import AudioChunk
+from ultravox.model.audio.processor import UltravoxProcessor
+from ultravox.model.audio.waveforms import SAMPLE_RATE
 from ultravox.model.input_errors import InputError
-from ultravox.model.ultravox_processing import UltravoxProcessor
-from ultravox.model.waveforms import SAMPLE_RATE
+from ultravox.model.listening.notes import is_muted, note_ids, note_of
 from ultravox.training.batching.batches import Collator, Example, RankBatch, WarmBatch
 from ultravox.training.batching.drawn_notes import NoteDrawer
 from ultravox.training.cache.store import FrozenCache, read_clip_entry

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from ultravox.data.mix import Mix
-from ultravox.engine.audio_packing import AudioChunk
-from ultravox.engine.listening import EncoderInput, encode, transcribe
-from ultravox.engine.runner import ModelRunner
-from ultravox.engine.sharding import release_gathered
+from ultravox.engine.forward.audio_packing import AudioChunk
+from ultravox.engine.forward.listening import EncoderInput, encode, transcribe
+from ultravox.engine.forward.runner import ModelRunner
+from ultravox.engine.loading.sharding import release_gathered
 from ultravox.runtime.phases import phase
 from ultravox.training.batching.batches import RankBatch
 from ultravox.training.batching.examples import Drafts, ExampleMaker, ReadClip

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 from ultravox.data.data_set import Row
 from ultravox.data.mix import Mix, evening_moves, row_cost
-from ultravox.data.prefetch import prefetch
 from ultravox.data.skip_log import DataFailed
 from ultravox.model.input_errors import InputError
 from ultravox.runtime.phases import phase
+from ultravox.runtime.prefetch import prefetch
 from ultravox.runtime.ranks import Ranks
 
 Batch = TypeVar("Batch")

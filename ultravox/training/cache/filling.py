@@ -18,12 +18,12 @@ from tqdm import tqdm
 from ultravox.data.conversations import read_conversation
 from ultravox.data.data_set import Row
 from ultravox.data.mix import Mix
-from ultravox.data.prefetch import prefetch
-from ultravox.data.records import estimated_seconds
-from ultravox.engine.listening import EncoderInput, encode
-from ultravox.engine.packing import TokenLayout
-from ultravox.engine.sharding import release_gathered
+from ultravox.data.sources.records import estimated_seconds
+from ultravox.engine.forward.listening import EncoderInput, encode
+from ultravox.engine.forward.packing import TokenLayout
+from ultravox.engine.loading.sharding import release_gathered
 from ultravox.model.input_errors import InputError
+from ultravox.runtime.prefetch import prefetch
 from ultravox.runtime.stopping import StopRequest
 from ultravox.training.batching.batches import Example
 from ultravox.training.batching.examples import ExampleMaker

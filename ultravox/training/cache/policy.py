@@ -16,12 +16,12 @@ from ultravox.data.data_set import DataSet
 from ultravox.data.mix import Mix
 from ultravox.data.opening import cache_folder_of
 from ultravox.data.settings import DISTILLATION
-from ultravox.model.audio_encoders import FRAMES_PER_SECOND, encoded_seconds
-from ultravox.model.backbones import Backbone, backbones_of
 from ultravox.model.input_errors import InputError
-from ultravox.model.lora_adapters import is_adapter
-from ultravox.model.quantized_layers import is_packed
-from ultravox.model.stored_formats import declared_quantization
+from ultravox.model.network.encoders import FRAMES_PER_SECOND, encoded_seconds
+from ultravox.model.weights.backbones import Backbone, backbones_of
+from ultravox.model.weights.lora_adapters import is_adapter
+from ultravox.model.weights.quantized_layers import is_packed
+from ultravox.model.weights.stored_formats import declared_quantization
 from ultravox.training.batching.examples import ExampleMaker
 from ultravox.training.cache.store import FrozenCache, entries_in
 from ultravox.training.objectives.root import TrainingRoot

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from ultravox.model.input_errors import InputError
-from ultravox.model.model_files import is_same_revision
+from ultravox.model.weights.model_files import is_same_revision
+from ultravox.runs.records import SETTINGS_FILE
 from ultravox.runtime.durable_files import PARTIAL_SUFFIX, make_output_folder, remove, write_atomically
 from ultravox.training.checkpoints import sealing
 from ultravox.training.checkpoints.progress import FLOAT16_LOSS_SCALE, PROGRESS_FILE, Progress
 
-SETTINGS_FILE = "train_config.yaml"
 WEIGHTS_FILE = "model.safetensors"
 _IDENTITY_FILE = ".identity.json"
 # How a run of an earlier release trained, whose identity lacks these keys.

@@ -11,9 +11,9 @@ import torch.distributed.checkpoint as distributed_checkpoint
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from transformers.trainer import TRAINER_STATE_NAME
 
-from ultravox.engine.sharding import assign, release_gathered
-from ultravox.model.model_files import open_weights
-from ultravox.model.ultravox_processing import UltravoxProcessor
+from ultravox.engine.loading.sharding import assign, release_gathered
+from ultravox.model.audio.processor import UltravoxProcessor
+from ultravox.model.weights.model_files import open_weights
 from ultravox.runtime.durable_files import PARTIAL_SUFFIX, explained_write_errors, flush_to_disk, write_atomically
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.checkpoints import sealing

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from ultravox.engine.sharding import whole
+from ultravox.engine.loading.sharding import whole
 
 _DTYPE_NAMES = {
     torch.float64: "F64",

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 
 from ultravox.data.conversations import read_conversation
 from ultravox.data.data_set import DataSet
-from ultravox.engine.fixed_shapes import in_fixed_size
-from ultravox.model.chat_text import ChatText
-from ultravox.model.ctc_scores import COSINE_SCALE, TokenDirections, blank_token, spoken_tokens
+from ultravox.engine.kernels.fixed_shapes import in_fixed_size
+from ultravox.model.chat.chat_text import ChatText
 from ultravox.model.input_errors import InputError
+from ultravox.model.steering.ctc_scores import COSINE_SCALE, TokenDirections, blank_token, spoken_tokens
 
 _VOCABULARY_ROWS = 20_000
 # A stream's rows come with their audio.

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from ultravox.engine.compiling import compiled, leave_open
-from ultravox.engine.fixed_shapes import in_fixed_size
-from ultravox.engine.runner import Head
+from ultravox.engine.forward.runner import Head
+from ultravox.engine.kernels.compiling import compiled, leave_open
+from ultravox.engine.kernels.fixed_shapes import in_fixed_size
 
 # Logits per chunk. A GPU needs larger products to run at full speed.
 CHUNK_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 25}

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ultravox.engine.packing import TokenLayout
-from ultravox.engine.runner import ModelRunner, trains
-from ultravox.model.ultravox_model import UltravoxModel
+from ultravox.engine.forward.packing import TokenLayout
+from ultravox.engine.forward.runner import ModelRunner, trains
+from ultravox.model.network.composite import UltravoxModel
 from ultravox.runtime.phases import phase
 from ultravox.training.batching.batches import Collator, MicroBatch
 from ultravox.training.objectives.losses import ChunkedHead, Distillation

@@ -10,7 +10,7 @@ from ultravox.data.data_set import DataSet
 from ultravox.data.mix import Mix
 from ultravox.data.settings import DISTILLATION
 from ultravox.data.skip_log import DataFailed, SkipLog
-from ultravox.engine.sharding import release_gathered
+from ultravox.engine.loading.sharding import release_gathered
 from ultravox.runtime.stopping import StopRequest
 from ultravox.training.batching.examples import ExampleMaker
 from ultravox.training.batching.late_hints import open_batches

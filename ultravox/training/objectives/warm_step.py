@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from ultravox.engine.sharding import assign, release_gathered, whole
+from ultravox.engine.loading.sharding import assign, release_gathered, whole
 from ultravox.model.input_errors import InputError
-from ultravox.model.projector import projector_of
+from ultravox.model.network.projector import projector_of
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.batching.batches import WarmBatch
 from ultravox.training.objectives.root import TrainingRoot

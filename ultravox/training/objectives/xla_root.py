@@ -7,11 +7,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ultravox.engine.llm_families import decoder_of
-from ultravox.engine.runner import Head
-from ultravox.model.audio_encoders import encode_padded_whisper, frame_count
+from ultravox.engine.forward.llm_families import decoder_of
+from ultravox.engine.forward.runner import Head
 from ultravox.model.input_errors import require
-from ultravox.model.ultravox_model import UltravoxModel
+from ultravox.model.network.composite import UltravoxModel
+from ultravox.model.network.encoders import encode_padded_whisper, frame_count
 from ultravox.training.batching.batches import MicroBatch
 from ultravox.training.objectives.losses import ChunkedHead
 from ultravox.training.objectives.root import PassPlan, TrainingRoot

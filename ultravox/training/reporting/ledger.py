@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from ultravox.data.skip_log import SkipLog
-from ultravox.engine.compiling import seconds_compiling
+from ultravox.engine.kernels.compiling import seconds_compiling
 from ultravox.training.checkpoints.progress import Progress
 from ultravox.training.reporting.reporter import Reporter
 from ultravox.training.setup.schedule import Schedule

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ultravox.evaluation.history import METRICS_FILE, read_history, read_lines
 from ultravox.model.input_errors import InputError, first_line, require
+from ultravox.runs.history import METRICS_FILE, read_history, read_lines
 from ultravox.runtime.durable_files import explained_write_errors, flush_to_disk, write_atomically
 from ultravox.training.checkpoints.progress import Progress
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from ultravox.engine.loading import ModelLoader
-from ultravox.engine.sharding import assign, build_mesh, held_share, release_gathered
-from ultravox.model.backbones import Backbone, backbones_of
-from ultravox.model.lora_adapters import is_adapter, plain_name
-from ultravox.model.ultravox_model import PROJECTOR
+from ultravox.engine.loading.loader import ModelLoader
+from ultravox.engine.loading.sharding import assign, build_mesh, held_share, release_gathered
+from ultravox.model.network.composite import PROJECTOR
+from ultravox.model.weights.backbones import Backbone, backbones_of
+from ultravox.model.weights.lora_adapters import is_adapter, plain_name
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.objectives.alignment import Aligner
 from ultravox.training.objectives.root import TrainingRoot

@@ -4,9 +4,9 @@ import logging
 
 from ultravox.data.data_set import DataSet
 from ultravox.data.trained_defaults import replies_are_transcripts
-from ultravox.model.chat_text import ChatText
-from ultravox.model.ctc_guide import check_guide
-from ultravox.model.ultravox_processing import UltravoxProcessor
+from ultravox.model.audio.processor import UltravoxProcessor
+from ultravox.model.chat.chat_text import ChatText
+from ultravox.model.steering.ctc_guide import check_guide
 from ultravox.training.objectives.alignment import Vocabulary
 from ultravox.training.setup.settings import TrainSettings
 

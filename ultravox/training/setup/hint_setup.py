@@ -2,15 +2,15 @@
 
 import logging
 
-from ultravox.engine.llm_families import packed_family
-from ultravox.inference.transcriber import whisper_language
-from ultravox.model.audio_encoders import WHISPER
-from ultravox.model.hint_decoder import read_whisper_settings
-from ultravox.model.hint_rescorer import ROLE, rescorer_backbone
-from ultravox.model.hints import MAX_HOT_WORDS
+from ultravox.engine.forward.llm_families import packed_family
+from ultravox.evaluation.references.transcriber import whisper_language
 from ultravox.model.input_errors import InputError
-from ultravox.model.model_files import current_revision, portable_id
-from ultravox.model.ultravox_config import UltravoxConfig
+from ultravox.model.listening.hint_decoder import read_whisper_settings
+from ultravox.model.listening.hint_rescorer import ROLE, rescorer_backbone
+from ultravox.model.listening.notes import MAX_HOT_WORDS
+from ultravox.model.network.config import UltravoxConfig
+from ultravox.model.network.encoders import WHISPER
+from ultravox.model.weights.model_files import current_revision, portable_id
 from ultravox.training.setup.feature_settings import HintSettings
 from ultravox.training.setup.tool_terms import tool_terms
 

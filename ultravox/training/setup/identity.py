@@ -9,7 +9,7 @@ import yaml
 
 from ultravox.cli.yaml_files import read_yaml
 from ultravox.model.input_errors import InputError
-from ultravox.model.wandb_artifacts import local_source
+from ultravox.model.weights.wandb_artifacts import local_source
 from ultravox.training.checkpoints import sealing
 from ultravox.training.checkpoints.run_folder import SETTINGS_FILE
 from ultravox.training.setup.settings import TrainSettings

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from ultravox.data.tokenization import ChatTokenizer
-from ultravox.model.audio_encoders import check_encoder
-from ultravox.model.backbones import Backbone, backbones_of
-from ultravox.model.chat_text import read_template
+from ultravox.model.audio.processor import UltravoxProcessor
+from ultravox.model.chat.chat_text import read_template
 from ultravox.model.input_errors import InputError
-from ultravox.model.lora_adapters import DEFAULT_ALPHA, DEFAULT_TARGETS, default_targets, has_lora
-from ultravox.model.model_files import current_revision, portable_id
-from ultravox.model.ultravox_config import DECODING_KEYS, UltravoxConfig
-from ultravox.model.ultravox_processing import UltravoxProcessor
-from ultravox.model.wandb_artifacts import local_source
+from ultravox.model.network.config import DECODING_KEYS, UltravoxConfig
+from ultravox.model.network.encoders import check_encoder
+from ultravox.model.weights.backbones import Backbone, backbones_of
+from ultravox.model.weights.lora_adapters import DEFAULT_ALPHA, DEFAULT_TARGETS, default_targets, has_lora
+from ultravox.model.weights.model_files import current_revision, portable_id
+from ultravox.model.weights.wandb_artifacts import local_source
 from ultravox.training.setup.hint_setup import set_up_hints
 from ultravox.training.setup.quantization import set_up_quantization
 from ultravox.training.setup.settings import LoraSettings, TrainSettings

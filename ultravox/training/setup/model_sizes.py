@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from ultravox.model.backbones import backbones_of
-from ultravox.model.ultravox_config import UltravoxConfig
-from ultravox.model.ultravox_model import UltravoxModel
+from ultravox.model.network.composite import UltravoxModel
+from ultravox.model.network.config import UltravoxConfig
+from ultravox.model.weights.backbones import backbones_of
 
 
 def empty_model(config: UltravoxConfig) -> UltravoxModel:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ultravox.cli.launcher import usable_cores
-from ultravox.data.augmentation import read_augmentations
+from ultravox.data.augment.augmentation import read_augmentations
 from ultravox.data.data_set import DataSet, SkippedRow
 from ultravox.data.mix import Mix
 from ultravox.data.opening import cache_folder_of, open_sets
@@ -18,14 +18,14 @@ from ultravox.data.settings import DatasetArgs, SetChoice
 from ultravox.data.skip_log import too_many_skipped
 from ultravox.data.survey import checked_surveys, log_surveys
 from ultravox.data.trained_defaults import adopt_conversations
-from ultravox.engine.compile_policy import Work, choose_compiling
-from ultravox.engine.llm_families import all_packed
-from ultravox.engine.packing import shared_prefixes
-from ultravox.engine.runner import audio_packer
-from ultravox.evaluation.judge import with_judge
+from ultravox.engine.forward.llm_families import all_packed
+from ultravox.engine.forward.packing import shared_prefixes
+from ultravox.engine.forward.runner import audio_packer
+from ultravox.engine.kernels.compile_policy import Work, choose_compiling
+from ultravox.evaluation.metrics.judge import with_judge
 from ultravox.evaluation.scoring import check_scoring
 from ultravox.model.input_errors import InputError, require
-from ultravox.model.model_files import current_revision
+from ultravox.model.weights.model_files import current_revision
 from ultravox.runtime.hardware import choose_device, choose_dtype, tune_allocator
 from ultravox.runtime.ranks import Ranks, join_ranks
 from ultravox.training.batching.batches import Collator

@@ -2,13 +2,13 @@
 
 import torch
 
-from ultravox.model.backbones import backbones_of
 from ultravox.model.input_errors import InputError, require
-from ultravox.model.layer_lists import quantized_linears
-from ultravox.model.lora_adapters import plain_name
-from ultravox.model.model_files import open_weights
-from ultravox.model.quantized_layers import NF4, is_packed
-from ultravox.model.ultravox_config import UltravoxConfig
+from ultravox.model.network.config import UltravoxConfig
+from ultravox.model.weights.backbones import backbones_of
+from ultravox.model.weights.layer_lists import quantized_linears
+from ultravox.model.weights.lora_adapters import plain_name
+from ultravox.model.weights.model_files import open_weights
+from ultravox.model.weights.quantized_layers import NF4, is_packed
 from ultravox.training.setup.settings import TrainSettings
 
 

@@ -3,14 +3,14 @@
 import logging
 
 from ultravox.data.settings import DISTILLATION
-from ultravox.model.backbones import Backbone
+from ultravox.model.audio.processor import load_tokenizer
+from ultravox.model.chat.messages import AUDIO_PLACEHOLDER
 from ultravox.model.input_errors import InputError
-from ultravox.model.lora_adapters import has_lora
-from ultravox.model.messages import AUDIO_PLACEHOLDER
-from ultravox.model.model_files import current_revision, portable_id, read_backbone_config
-from ultravox.model.quantized_layers import QAT
-from ultravox.model.ultravox_config import UltravoxConfig
-from ultravox.model.ultravox_processing import load_tokenizer
+from ultravox.model.network.config import UltravoxConfig
+from ultravox.model.weights.backbones import Backbone
+from ultravox.model.weights.lora_adapters import has_lora
+from ultravox.model.weights.model_files import current_revision, portable_id, read_backbone_config
+from ultravox.model.weights.quantized_layers import QAT
 from ultravox.training.setup.settings import TrainSettings
 
 log = logging.getLogger(__name__)

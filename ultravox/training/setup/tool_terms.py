@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ultravox.model.messages import Tool
+from ultravox.model.chat.messages import Tool
 
 
 def _enum_texts(schema: Any) -> Iterator[str]:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ultravox.model.input_errors import InputError
-from ultravox.model.lora_adapters import is_adapter, plain_name
-from ultravox.model.ultravox_model import UltravoxModel
+from ultravox.model.network.composite import UltravoxModel
+from ultravox.model.weights.lora_adapters import is_adapter, plain_name
 from ultravox.training.setup.settings import LoraSettings, TrainSettings
 
 log = logging.getLogger(__name__)

@@ -3,9 +3,9 @@
 import contextlib
 
 from ultravox.data.mix import Mix
-from ultravox.engine.compile_policy import Work
-from ultravox.model.audio_encoders import FRAMES_PER_SECOND
+from ultravox.engine.kernels.compile_policy import Work
 from ultravox.model.input_errors import InputError
+from ultravox.model.network.encoders import FRAMES_PER_SECOND
 from ultravox.training.batching.examples import ExampleMaker
 
 _SAMPLED_ROWS = 16

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ultravox.engine.llm_families import FAMILIES, is_dense
-from ultravox.engine.sharding import layers_to_wrap, replace_parameters
-from ultravox.model.audio_encoders import WHISPER
+from ultravox.engine.forward.llm_families import FAMILIES, is_dense
+from ultravox.engine.loading.sharding import layers_to_wrap, replace_parameters
 from ultravox.model.input_errors import InputError, require
-from ultravox.model.ultravox_config import UltravoxConfig
+from ultravox.model.network.config import UltravoxConfig
+from ultravox.model.network.encoders import WHISPER
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.objectives.xla_root import XlaRoot
 from ultravox.training.setup.settings import TrainSettings

@@ -1,0 +1,1 @@
+"""Each file format, read as numbered rows of named values."""

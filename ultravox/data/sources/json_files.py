@@ -1,0 +1,163 @@
+"""JSON Lines and JSON manifests."""
+
+import codecs
+import hashlib
+import os
+import zlib
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ultravox.data.sources.records import MAX_ROW_BYTES, Record
+from ultravox.data.sources.text_files import is_gzipped, open_bytes, unzipped_name
+from ultravox.model.chat.json_text import parse_json
+from ultravox.model.input_errors import InputError
+
+_MAX_JSON_BYTES = 256 << 20
+# A line over a row's limit is passed over. One that has still not ended here shows that the file is no manifest.
+_MAX_LINE_BYTES = 32 << 20
+_ROWS_PER_BLOCK = 32
+
+
+def _as_record(row: Any, path: Path, line: int) -> Record:
+    if isinstance(row, dict):
+        return Record(row, str(path), line, path.parent)
+    return Record({}, str(path), line, problem="The row is not a JSON object.")
+
+
+def _parse(text: bytes) -> Any:
+    # Decimals stay text, so that a transcript written as 1.50 is not read back as 1.5.
+    return parse_json(text, parse_float=WrittenNumber)
+
+
+class WrittenNumber(float):
+    """A float that remembers how it was written."""
+
+    written: str
+
+    def __new__(cls, written: str) -> "WrittenNumber":
+        number = super().__new__(cls, written)
+        number.written = str(written)
+        return number
+
+    def __str__(self) -> str:
+        return self.written
+
+
+def _lines(path: Path) -> Iterator[tuple[bytes, int]]:
+    """Each line and its size. One that is far over a row's limit is refused before its end is read."""
+    with open_bytes(path) as stream:
+        for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_BYTES + 1), b""), 1):
+            if number == 1 and line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                raise InputError(f"{path} is UTF-16. Save it as UTF-8.")
+            size, part = len(line), line
+            while size > MAX_ROW_BYTES and part[-1:] not in (b"\n", b""):
+                if (size := size + len(part := stream.readline(MAX_ROW_BYTES))) > _MAX_LINE_BYTES:
+                    raise InputError(f"{path}, line {number} is far over a row's limit, {MAX_ROW_BYTES >> 20} MiB.")
+            if size > len(line):  # the fingerprint covers all of it
+                stream.seek(-size, os.SEEK_CUR)
+                line = stream.read(size)
+            yield line, size
+
+
+class JsonLines:
+    """Holds only where each line starts, and parses a row when asked: rows may differ in shape, or be broken.
+
+    A gzip file cannot be read from the middle, so its rows are held instead, compressed in small blocks.
+    """
+
+    is_stream = False
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._starts, self._sizes, self._lines = array("q"), array("q"), array("q")
+        self._blocks: list[bytes] = []
+        digest, offset, holds_rows, held = hashlib.sha256(), 0, is_gzipped(path), []
+        for number, (line, size) in enumerate(_lines(path), 1):
+            if content := line.removeprefix(codecs.BOM_UTF8).strip():
+                self._starts.append(offset)
+                self._sizes.append(size)
+                self._lines.append(number)
+                digest.update(content)
+                if holds_rows:
+                    held.append(content)
+            if len(held) == _ROWS_PER_BLOCK:
+                self._blocks.append(zlib.compress(b"\n".join(held), 1))
+                held = []
+            offset += size
+        self._blocks += [zlib.compress(b"\n".join(held), 1)] if held else []
+        self.fingerprint = digest.hexdigest()
+        self._stamp = self._stamp_of(path.stat())
+
+    @staticmethod
+    def _stamp_of(status: os.stat_result) -> tuple[int, int]:
+        return status.st_size, status.st_mtime_ns
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def _text(self, index: int) -> bytes:
+        if self._blocks:
+            return zlib.decompress(self._blocks[index // _ROWS_PER_BLOCK]).split(b"\n")[index % _ROWS_PER_BLOCK]
+        with self.path.open("rb") as stream:
+            if self._stamp_of(os.fstat(stream.fileno())) != self._stamp:
+                raise InputError(f"{self.path} changed while it was in use. Restore it, then continue with --resume.")
+            stream.seek(self._starts[index])
+            return stream.read(self._sizes[index])
+
+    def record(self, index: int) -> Record:
+        line = self._lines[index]
+        if self._sizes[index] > MAX_ROW_BYTES:
+            return Record({}, str(self.path), line, problem=f"The row is larger than {MAX_ROW_BYTES >> 20} MiB.")
+        text = self._text(index)
+        try:
+            return _as_record(_parse(text), self.path, line)
+        except UnicodeDecodeError:
+            return Record({}, str(self.path), line, problem="The row is not UTF-8. Save the file as UTF-8.")
+        except ValueError as error:
+            return Record({}, str(self.path), line, problem=f"The row is not valid JSON: {error}.")
+
+    def metadata(self, index: int) -> dict[str, Any]:
+        return self.record(index).values
+
+
+class JsonArray:
+    is_stream = False
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with open_bytes(path) as stream:
+            fits = path.stat().st_size <= _MAX_JSON_BYTES
+            if not fits or len(content := stream.read(_MAX_JSON_BYTES + 1)) > _MAX_JSON_BYTES:
+                raise InputError(f"{path} is a JSON array over {_MAX_JSON_BYTES >> 20} MiB. Write it as JSON Lines.")
+        self.fingerprint = hashlib.sha256(content).hexdigest()
+        try:
+            rows = _parse(content)
+        except ValueError as error:
+            raise InputError(f"{path} is not valid JSON: {error}.") from error
+        if isinstance(rows, dict):
+            tables = [value for value in rows.values() if isinstance(value, list)]
+            is_row = bool(rows.keys() & {"messages", "conversations", "audios", "supervisions"})
+            is_row = is_row or any(isinstance(rows.get(name), str) for name in ("audio", "audio_filepath"))
+            rows = tables[0] if len(tables) == 1 and not is_row else [rows]
+        self._rows = rows if isinstance(rows, list) else [rows]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def record(self, index: int) -> Record:
+        return _as_record(self._rows[index], self.path, index + 1)
+
+    def metadata(self, index: int) -> dict[str, Any]:
+        return self.record(index).values
+
+
+def open_json(path: Path) -> JsonLines | JsonArray:
+    """NeMo writes JSON Lines under the name .json, so the first line decides."""
+    with open_bytes(path) as stream:
+        lines = stream.read(MAX_ROW_BYTES).removeprefix(codecs.BOM_UTF8).strip().splitlines()
+    first = lines[0].strip() if lines else b"{}"
+    if unzipped_name(path).suffix == ".json":
+        return JsonLines(path) if len(lines) > 1 and first[:1] + first[-1:] == b"{}" else JsonArray(path)
+    return JsonArray(path) if first.startswith(b"[") else JsonLines(path)

@@ -1,0 +1,189 @@
+"""Data that is read in order: Hub data sets, and WebDataset tar shards.
+
+Each shard's rows are counted once, so any row has an address. A rank can then read exactly its own part of a pass,
+a failed read can start again at the same row, and resuming needs no saved state.
+"""
+
+import concurrent.futures
+import hashlib
+import itertools
+import json
+import logging
+import tarfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ultravox.data.clips import AUDIO_SUFFIXES
+from ultravox.data.mix import StreamOrder
+from ultravox.data.sources.arrow import file_fingerprint, rows_of
+from ultravox.data.sources.records import Record
+from ultravox.model.chat.json_text import parse_json
+from ultravox.model.input_errors import InputError, first_line
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+# Rows held at once, and so the reach of shuffling within a shard.
+BLOCK_ROWS = 256
+RETRY_WAITS_SECONDS = (0, 1, 5, 30, 120)
+_COUNTING_THREADS = 16
+_PROBLEM = "__problem__"
+
+
+def _with_retries(read: Callable[[], Result], file: str) -> Result:
+    # A local file that cannot be read will not mend itself.
+    for wait in RETRY_WAITS_SECONDS if "://" in file else RETRY_WAITS_SECONDS[:2]:
+        try:
+            return read()
+        except Exception as error:  # each transport and format raises its own types
+            log.warning("Reading %s failed (%s). Trying again in %d s.", file, first_line(error), wait)
+            time.sleep(wait)
+    try:
+        return read()
+    except Exception as error:
+        raise InputError(f"Cannot read {file}: {first_line(error)}. A run can continue with --resume.") from error
+
+
+def _tar_rows(file: str) -> Iterator[dict[str, Any]]:
+    """Members that share a name up to its first dot are one row. `datasets` would need FFmpeg to read them."""
+    import fsspec
+
+    with fsspec.open(file) as raw, tarfile.open(fileobj=raw, mode="r|*") as archive:
+        members = (member for member in archive if member.isfile() and not Path(member.name).name.startswith("."))
+        for _, group in itertools.groupby(members, lambda m: (Path(m.name).parent, Path(m.name).name.split(".")[0])):
+            row: dict[str, Any] = {}
+            for member in group:
+                content = archive.extractfile(member).read()  # type: ignore[union-attr]
+                field, suffix = Path(member.name).name.partition(".")[2], Path(member.name).suffix.lower()
+                try:
+                    if suffix in AUDIO_SUFFIXES:
+                        row["audio"] = {"bytes": content, "path": member.name}
+                    elif suffix == ".json":
+                        row = {**parse_json(content), **row}
+                    elif suffix == ".txt":
+                        row[field.removesuffix(".txt")] = content.decode("utf-8-sig") or None
+                except (ValueError, TypeError) as error:
+                    row[_PROBLEM] = f"{member.name} cannot be read: {error}."
+            archive.members.clear()  # type: ignore[attr-defined]
+            yield row
+
+
+def _parquet_rows(file: str, start: int) -> Iterator[dict[str, Any]]:
+    import fsspec
+    import pyarrow.parquet
+
+    with fsspec.open(file) as raw:
+        table = pyarrow.parquet.ParquetFile(raw)
+        for group in range(table.num_row_groups):
+            rows = table.metadata.row_group(group).num_rows
+            if start < rows:
+                batches = table.iter_batches(64, row_groups=[group], use_threads=False)
+                yield from itertools.islice((row for batch in batches for row in rows_of(batch)), start, None)
+            start = max(start - rows, 0)
+
+
+def _is_parquet(file: str) -> bool:
+    return file.lower().endswith(".parquet")
+
+
+def _rows(file: str, start: int) -> Iterator[dict[str, Any]]:
+    return _parquet_rows(file, start) if _is_parquet(file) else itertools.islice(_tar_rows(file), start, None)
+
+
+def _count_rows(file: str) -> int:
+    import fsspec
+    import pyarrow.parquet
+
+    if not _is_parquet(file):
+        return sum(1 for _ in _tar_rows(file))
+    with fsspec.open(file) as raw:
+        return pyarrow.parquet.read_metadata(raw).num_rows
+
+
+def _shard_sizes(files: list[str], fingerprint: str, cache_folder: Path) -> list[int]:
+    note = cache_folder / "row_counts" / f"{fingerprint}.json"
+    if note.is_file():
+        return json.loads(note.read_bytes())
+    log.info("Counting the rows of %d shard(s), once.", len(files))
+    with concurrent.futures.ThreadPoolExecutor(_COUNTING_THREADS) as pool:
+        sizes = list(pool.map(lambda file: _with_retries(lambda: _count_rows(file), file), files))
+    try:
+        note.parent.mkdir(parents=True, exist_ok=True)
+        partial = note.with_suffix(f".{time.time_ns()}")
+        partial.write_text(json.dumps(sizes))
+        partial.replace(note)
+    except OSError as error:
+        log.warning("The counts cannot be kept in %s (%s), so each run counts again.", cache_folder, error.strerror)
+    return sizes
+
+
+class Stream:
+    def __init__(self, files: list[str], cache_folder: Path) -> None:
+        # A Hub file's address holds its commit.
+        names = [file if "://" in file else file_fingerprint([Path(file)]) for file in files]
+        self.fingerprint = hashlib.sha256(json.dumps(names).encode()).hexdigest()
+        self.files, self.sizes = files, _shard_sizes(files, self.fingerprint, cache_folder)
+        self._first_rows = np.cumsum([0, *self.sizes])
+        # One block's worth is kept whole, and then shuffles like any table.
+        self.is_stream = len(self) > BLOCK_ROWS
+        self._blocks: dict[tuple[int, int], list[dict[str, Any]]] = {}
+        self._reader: tuple[int, int, Iterator[dict[str, Any]]] | None = None
+
+    def __len__(self) -> int:
+        return int(self._first_rows[-1])
+
+    def order(self, rows: int, seed: tuple[int, ...] | None) -> StreamOrder:
+        """An order of the first `rows` rows in which they are cheap to read."""
+        return StreamOrder(np.diff(self._first_rows.clip(max=rows)).tolist(), BLOCK_ROWS, seed)
+
+    def _read_block(self, shard: int, block: int) -> list[dict[str, Any]]:
+        reader, self._reader, start = self._reader, None, block * BLOCK_ROWS
+        rows = reader[2] if reader and reader[:2] == (shard, block) else _rows(self.files[shard], start)
+        read = list(itertools.islice(rows, BLOCK_ROWS))
+        if len(read) != min(BLOCK_ROWS, self.sizes[shard] - start):
+            raise OSError(f"it does not hold the {self.sizes[shard]} rows that were counted")
+        self._reader = shard, block + 1, rows
+        return read
+
+    def record(self, index: int) -> Record:
+        shard = int(np.searchsorted(self._first_rows, index, side="right")) - 1
+        file, row = self.files[shard], index - int(self._first_rows[shard])
+        block, offset = divmod(row, BLOCK_ROWS)
+        if (shard, block) not in self._blocks:
+            if self.is_stream:
+                self._blocks.clear()
+            self._blocks[shard, block] = _with_retries(lambda: self._read_block(shard, block), file)
+        values = self._blocks[shard, block][offset]
+        return Record(values, file, row + 1, None if "://" in file else Path(file).parent, values.get(_PROBLEM))
+
+    def metadata(self, index: int) -> dict[str, Any]:
+        return self.record(index).values
+
+
+def repository_files(path: str, subset: str | None, splits: list[str]) -> list[str]:
+    """The shards of some splits of a Hub data set, or of a local folder laid out like one."""
+    import datasets
+
+    try:
+        builder = datasets.load_dataset_builder(path, subset)
+    except Exception as error:  # `datasets` passes on the errors of the Hub client, of its HTTP library and its own
+        raise InputError(
+            f"'{path}' is not a file, a set in data_sets or the catalog, or a Hub data set that can be reached. "
+            f"Check the name; for a gated or private set, run `hf auth login`. ({first_line(error)})"
+        ) from error
+    by_split = {str(name): [str(file) for file in files] for name, files in (builder.config.data_files or {}).items()}
+    for split in splits:
+        if split not in by_split:
+            raise InputError(f"'{path}' has no split '{split}'. Its splits are: {', '.join(by_split)}.")
+    files = [file for split in splits for file in by_split[split]]
+    if others := [file for file in files if not file.lower().endswith((".parquet", ".tar", ".tar.gz", ".tgz"))]:
+        raise InputError(
+            f"Only Parquet and WebDataset shards are streamed, and '{path}' holds {Path(others[0]).name}. "
+            f"Fetch it with `hf download --repo-type dataset`, and name its manifest."
+        )
+    return files

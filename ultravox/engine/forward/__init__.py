@@ -1,0 +1,1 @@
+"""The packed forward: packing, attention, the LLM families and the runner."""

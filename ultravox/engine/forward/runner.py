@@ -1,0 +1,236 @@
+"""Runs a model's parts on packed inputs. Training and generation both go through this module."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ultravox.engine.forward.attention import PACKED_ATTENTION, Reach, attention_for
+from ultravox.engine.forward.audio_packing import AudioChunk, AudioLayout, AudioPacker, PackedClips
+from ultravox.engine.forward.llm_families import all_packed, decoder_of, packed_family
+from ultravox.engine.forward.packed_decoder import PackedDecoder
+from ultravox.engine.forward.packed_encoder import encode_packed_whisper
+from ultravox.engine.forward.packing import TokenLayout, pack, to_continue
+from ultravox.engine.forward.segments import opening_keys
+from ultravox.engine.generate.reply_attention import PromptAttention
+from ultravox.engine.kernels.compiling import compile_layer
+from ultravox.engine.kernels.fixed_shapes import has_fixed_shapes
+from ultravox.engine.kernels.frozen_products import leave_the_file
+from ultravox.model.network.composite import UltravoxModel
+from ultravox.model.network.config import UltravoxConfig
+from ultravox.model.network.encoders import WHISPER, encode_chunks
+from ultravox.model.network.llm_inputs import embedding_arguments, with_per_layer_embeddings
+from ultravox.model.weights.lora_adapters import has_lora
+
+Value = TypeVar("Value")
+Head = Callable[[torch.Tensor], torch.Tensor]
+
+
+def trains(module: nn.Module) -> bool:
+    return any(weight.requires_grad for weight in module.parameters())
+
+
+def audio_packer(
+    config: UltravoxConfig, device: torch.device, packed: bool = True, compiles: bool = False
+) -> AudioPacker:
+    packs = packed and config.audio_config.model_type == WHISPER
+    fixed = packed and has_fixed_shapes(device, config.dtype)
+    leaves_mels = packs and compiles and device.type == "cuda"
+    return AudioPacker(config.audio_config, config.stack_factor, packs, fixed, leaves_mels, config.silent_frames)
+
+
+def on_device(value: Value, device: torch.device) -> Value:
+    """A tensor, or a layout with all the tensors in it."""
+    if isinstance(value, torch.Tensor):
+        return value.to(device, non_blocking=True)  # type: ignore[return-value]
+    if device.type == "cpu" or not dataclasses.is_dataclass(value):
+        return value
+    kind: Any = type(value)
+    return kind(**{name: on_device(part, device) for name, part in vars(value).items()})
+
+
+class ModelRunner(nn.Module):
+    """`teacher` is a second LLM that reads the same layouts. Without `packed`, all parts run their stock forward."""
+
+    def __init__(self, model: UltravoxModel, teacher: Any = None, packed: bool = True) -> None:
+        super().__init__()
+        self.model, self.teacher = model, teacher
+        self.packs_tokens = packed and all_packed(*(llm.config for llm in self.llms))
+        self.packer = audio_packer(model.config, model.device, packed)
+        self.encoder_trains = trains(model.audio_tower)
+        self.is_compiled = False
+        self._holds_float32: dict[Any, bool] = {}
+        self._openings: dict[tuple[int, ...], list[torch.Tensor]] = {}
+        self._decoders = {llm: PackedDecoder(decoder_of(llm)) for llm in self.llms if self.packs_tokens}
+        if self.packer.packs:
+            model.audio_tower.set_attn_implementation(PACKED_ATTENTION)
+
+    @property
+    def llms(self) -> list[Any]:
+        return [llm for llm in (self.model.language_model, self.teacher) if llm is not None]
+
+    @property
+    def is_sharded(self) -> bool:
+        return hasattr(self, "reshard")
+
+    def stock_attention(self, llm: Any) -> contextlib.AbstractContextManager[None]:
+        """Inside this, `run_plain` and the LLM's own forward work, though tokens are otherwise packed."""
+        return self._decoders[llm].stock_attention() if self.packs_tokens else contextlib.nullcontext()
+
+    def stop_packing_tokens(self) -> None:
+        for decoder in self._decoders.values():
+            decoder.remove()
+        self.packs_tokens, self._decoders = False, {}
+
+    def compile_layers(self) -> None:
+        for llm, decoder in self._decoders.items():
+            family: Any = packed_family(decoder.config)
+            for layer in [] if family.shares_keys else decoder.whole_layers:
+                compile_layer(layer, joined=not self.is_sharded)  # FSDP gathers each weight into memory of its own
+            if not self.is_sharded:
+                leave_the_file(llm)
+        for layer in self.model.audio_tower.layers if self.packer.packs else []:
+            compile_layer(layer, joined=False)  # its products are large already, and add their biases for free
+        self.packer = audio_packer(self.model.config, self.model.device, self.packer.packs, compiles=True)
+        self.is_compiled = True
+
+    def place(self, value: Value) -> Value:
+        return on_device(value, self.model.device)
+
+    def encode(self, clips: PackedClips | list[AudioChunk] | None) -> torch.Tensor:
+        """(frames, width): each chunk's frames in turn. With no clips, a silent dummy is encoded."""
+        tower, dtype, block = self.model.audio_tower, self.model.dtype, self.model.config.audio_latency_block_size
+        clips = clips or self.packer.for_encoder([self.packer.silence()])
+        with torch.set_grad_enabled(self.encoder_trains and torch.is_grad_enabled()), self.model.precision_for(tower):
+            if isinstance(clips, PackedClips):
+                return encode_packed_whisper(tower, self.place(clips), block, dtype).to(dtype)
+            features: list[Any] = [self.place(chunk.features) for chunk in clips]
+            return torch.cat(encode_chunks(tower, [one.to(dtype) for one in features], block)).to(dtype)
+
+    def stacked_frames(self, audio: AudioLayout, run_encoder: bool = False) -> torch.Tensor:
+        """(tokens, width x stack_factor), and then any that only fill up a shape. A trained encoder always runs."""
+        width = self.model.config.audio_config.hidden_size
+        parts = [] if audio.cached is None else [self.place(audio.cached)]
+        if audio.live or run_encoder or (self.encoder_trains and torch.is_grad_enabled()):
+            parts.append(self.encode(audio.live))
+        zeros = torch.zeros(1, width, dtype=self.model.dtype, device=self.model.device)
+        frames = torch.cat([*parts, zeros])
+        frames = frames.index_select(0, self.place(audio.stacking) % len(frames))
+        frames = frames if audio.kept is None else frames * self.place(audio.kept)
+        return frames.view(-1, width * self.packer.stack_factor)
+
+    def hear(self, stacked: torch.Tensor, audio: AudioLayout, projector: Any = None) -> torch.Tensor:
+        """Even with no tokens, the result keeps every trained audio weight in the graph."""
+        projector = projector or self.model.multi_modal_projector
+        with self.model.precision_for(projector):
+            return projector(stacked, audio.counts)[: audio.tokens].to(self.model.dtype)
+
+    def embed(
+        self, llm: Any, ids: torch.Tensor, heard: torch.Tensor | None = None, audio_at: Any = None
+    ) -> torch.Tensor:
+        with self.model.precision_for(table := llm.get_input_embeddings()):
+            embeddings = table(ids.flatten()).to(self.model.dtype)
+        embeddings = embeddings if heard is None else embeddings.index_copy(0, audio_at, heard)
+        return with_per_layer_embeddings(llm, embeddings.view(*ids.shape, -1), ids)
+
+    def attentions(self, llm: Any, layout: Any) -> list[Any]:
+        """What each layer attends with. `layout` is a packed one on the device."""
+        kinds = list(zip(self.windows(llm), self.key_shapes(llm), strict=True))
+        made = {
+            (window, shape): attention_for(layout.segments, Reach(True, window), config, self.model.dtype)
+            for (window, shape), config in dict(zip(kinds, self._decoders[llm].layer_configs, strict=True)).items()
+        }
+        if not layout.opening:
+            return [made[kind] for kind in kinds]
+        layers = zip(kinds, self._read_opening(llm, layout.opening), strict=True)
+        return [dataclasses.replace(made[kind], opening=kept) for kind, kept in layers]
+
+    @property
+    def keeps_openings(self) -> bool:
+        """Whether an opening's keys and values are the same in every pass, for the student and the teacher alike."""
+        llm = self.model.language_model
+        is_fixed = self.teacher is None and not trains(llm) and not has_lora(self.model.config.text_model_lora_config)
+        # The flash kernel would have to copy them for each row, and ranks that share an LLM must run it equally often.
+        return is_fixed and self.packs_tokens and self.model.device.type == "cpu" and not self.is_sharded
+
+    def _read_opening(self, llm: Any, ids: tuple[int, ...]) -> list[torch.Tensor]:
+        """Each layer's keys and values. They are read alone, so that a resumed run has the same bits."""
+        if ids not in self._openings:
+            layout, _ = pack([to_continue(np.array(ids))], [()])
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                _, kept = self.read_and_keep(llm, layout)
+            self._openings[ids] = [F.pad(one, (0, 0, 0, 0, 0, opening_keys(len(ids)) - len(ids))) for one in kept]
+        return self._openings[ids]
+
+    def key_shapes(self, llm: Any) -> list[tuple[int, int]]:
+        """Each layer's number of key heads, and their width."""
+        return self._decoders[llm].key_shapes
+
+    def windows(self, llm: Any) -> list[int | None]:
+        family: Any = packed_family(llm.config)
+        return family.windows(decoder_of(llm).config)
+
+    def run_packed(
+        self, llm: Any, embeddings: torch.Tensor, positions: torch.Tensor, attentions: list[Any], wanted: Any = None
+    ) -> torch.Tensor:
+        with self._precision(llm):
+            inputs = embedding_arguments(llm, embeddings)
+            return self._decoders[llm](inputs, positions, attentions, wanted).to(self.model.dtype)
+
+    def run_plain(self, llm: Any, embeddings: torch.Tensor) -> torch.Tensor:
+        """The logits of rows that are padded on the right."""
+        with self._precision(llm):
+            return llm(**embedding_arguments(llm, embeddings), use_cache=False).logits
+
+    def _precision(self, llm: Any) -> contextlib.AbstractContextManager[Any]:
+        # Asking the model each time would walk all its weights.
+        if llm not in self._holds_float32:
+            self._holds_float32[llm] = isinstance(self.model.precision_for(llm), torch.autocast)
+        return self.model.precision_for(llm) if self._holds_float32[llm] else contextlib.nullcontext()
+
+    def read(
+        self, llm: Any, layout: TokenLayout, heard: torch.Tensor | None = None, attentions: list[Any] | None = None
+    ) -> torch.Tensor:
+        """What `head` takes at each predicting token: final hidden states, or logits on the plain path."""
+        layout = self.place(layout)
+        embeddings = self.embed(llm, layout.ids, heard, layout.audio_at)
+        if not self.packs_tokens:
+            return self.run_plain(llm, embeddings).flatten(0, 1)[layout.predict_at]
+        attentions = attentions or self.attentions(llm, layout)
+        states = self.run_packed(llm, embeddings, layout.positions, attentions, layout.wanted)
+        return states.index_select(0, layout.predict_at)
+
+    def read_and_keep(
+        self, llm: Any, layout: TokenLayout, heard: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """`read`, and each layer's keys and values: (2, tokens, heads, head width)."""
+        layout, like = self.place(layout), torch.empty(0, dtype=self.model.dtype, device=self.model.device)
+        attentions = [
+            PromptAttention(inner, like.new_empty(2, layout.ids.shape[1], *shape))
+            for inner, shape in zip(self.attentions(llm, layout), self.key_shapes(llm), strict=True)
+        ]
+        return self.read(llm, layout, heard, attentions), [attention.kept for attention in attentions]
+
+    def head(self, llm: Any) -> Head:
+        if not self.packs_tokens:
+            return lambda logits: logits
+        return self.logits_of(llm)
+
+    def logits_of(self, llm: Any) -> Head:
+        family: Any = packed_family(llm.config)
+        output, config = llm.get_output_embeddings(), decoder_of(llm).config
+
+        def logits(states: torch.Tensor) -> torch.Tensor:
+            with self.model.precision_for(output):
+                return family.finish_logits(output(states), config)
+
+        return logits
+
+    def gathered(self, work: Callable[[], Value]) -> Value:
+        """For any use of the model outside `forward`: FSDP gathers the root's weights around this method."""
+        return work()

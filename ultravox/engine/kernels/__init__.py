@@ -1,0 +1,1 @@
+"""Compiling, flash attention and oneDNN."""

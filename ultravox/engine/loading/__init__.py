@@ -1,0 +1,1 @@
+"""Loads a model, whole or sharded, and checks it."""

@@ -1,0 +1,1 @@
+"""The metrics, and how texts are normalised for them."""

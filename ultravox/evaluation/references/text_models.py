@@ -1,0 +1,137 @@
+"""An LLM that reads text in place of audio: a local one, or one behind an OpenAI-compatible server."""
+
+import http.client
+import json
+import logging
+import os
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+
+from ultravox.model.chat.chat_text import ChatText
+from ultravox.model.chat.messages import Message, in_openai_form, read_message, with_transcripts, without_breaks
+from ultravox.model.chat.reply_reading import Prompt, Reply, ReplyReader
+from ultravox.model.input_errors import InputError
+from ultravox.model.weights.backbones import Backbone
+from ultravox.model.weights.model_files import read_backbone_config
+from ultravox.runtime.hardware import choose_device, choose_dtype
+
+log = logging.getLogger(__name__)
+
+RETRY_WAITS_SECONDS = (1, 4, 16)
+_TIMEOUT_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Chat:
+    """`transcripts` take the places of the placeholders in `turns`."""
+
+    turns: list[Message]
+    transcripts: list[str] = field(default_factory=list)
+    tools: list[Any] | None = None
+
+
+class LocalModel:
+    """Replies greedily, whatever the model's own sampling defaults."""
+
+    def __init__(self, model: Any, chat: ChatText) -> None:
+        self.model, self.chat, self.reader = model, chat, ReplyReader(chat)
+        given = model.generation_config.eos_token_id or []
+        self.stops = [*self.reader.writer.stop_ids, *([given] if isinstance(given, int) else given)]
+        model.generation_config = transformers.GenerationConfig(eos_token_id=self.stops, pad_token_id=self.stops[0])
+
+    @classmethod
+    def load(cls, source: str, device: str, data_type: str) -> "LocalModel":
+        backbone = Backbone("language_model", "model", read_backbone_config(source, "model"), source, None)
+        place = choose_device(device)
+        chat = ChatText(transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False))
+        return cls(backbone.load(choose_dtype(data_type, place), device_map="auto" if place == "cuda" else place), chat)
+
+    def _prompt(self, chat: Chat) -> Prompt:
+        return self.reader.prompt(with_transcripts(chat.turns, chat.transcripts), chat.tools)
+
+    def check(self, chat: Chat) -> None:
+        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        if limit and (length := len(self.chat.encode(self._prompt(chat).text))) >= limit:
+            raise InputError(f"The row is too long: it has {length} tokens, and the LLM takes {limit}.")
+
+    def reply(self, chats: list[Chat], max_tokens: int) -> list[Reply]:
+        prompts = [self._prompt(chat) for chat in chats]
+        rows = [torch.tensor(self.chat.encode(prompt.text)) for prompt in prompts]
+        ids = pad_sequence(rows, True, self.stops[0], padding_side="left").to(self.model.device)
+        mask = pad_sequence([torch.ones_like(row) for row in rows], True, padding_side="left").to(ids.device)
+        replies = self.model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=max_tokens)[:, ids.shape[1] :]
+        return [
+            self.reader.read(row, prompt, self.stops) for row, prompt in zip(replies.tolist(), prompts, strict=True)
+        ]
+
+
+def _server_reply(choice: dict[str, Any]) -> Reply:
+    given, was_cut = choice["message"], choice.get("finish_reason") == "length"
+    try:
+        turn = read_message({**given, "role": "assistant"})
+    except InputError:  # arguments that are no JSON object, as when they are cut off, are kept as words
+        turn = {"content": json.dumps([call["function"] for call in given["tool_calls"]], ensure_ascii=False)}
+        log.warning("The server wrote a malformed call, which is kept as words: %.100s", turn["content"])
+    words, reasoning = without_breaks(turn["content"]), given.get("reasoning_content") or given.get("reasoning")
+    return Reply(words, words, reasoning, turn.get("tool_calls", []), was_cut)
+
+
+class ServerModel:
+    """`options` are further fields of each request. One that is None is left out of it."""
+
+    def __init__(self, url: str, name: str, options: dict[str, Any] | None = None) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise InputError(f"The server's URL must start with http:// or https://, not '{url}'.")
+        self.url, self.name = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions", name
+        self.options = options or {}
+
+    def check(self, chat: Chat) -> None:
+        """Only the server knows its limits."""
+
+    def _request(self, chat: Chat, max_tokens: int) -> urllib.request.Request:
+        turns = with_transcripts(chat.turns, chat.transcripts)
+        messages = [in_openai_form({key: value for key, value in turn.items() if key != "weight"}) for turn in turns]
+        body = {"model": self.name, "messages": messages, "max_tokens": max_tokens, "temperature": 0}
+        body |= {"tools": chat.tools} if chat.tools else {}
+        body = {key: value for key, value in (body | self.options).items() if value is not None}
+        request = urllib.request.Request(self.url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        if key := os.environ.get("OPENAI_API_KEY"):
+            request.add_unredirected_header("Authorization", f"Bearer {key}")
+        return request
+
+    def _ask(self, request: urllib.request.Request) -> Reply:
+        for wait in (*RETRY_WAITS_SECONDS, None):
+            try:
+                with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
+                    choice = json.load(response)["choices"][0]
+                return _server_reply(choice)
+            except (ValueError, LookupError, TypeError) as error:
+                raise InputError(f"{self.url} did not answer in OpenAI's format. Check the URL.") from error
+            except (OSError, http.client.HTTPException) as error:
+                status = error.code if isinstance(error, urllib.error.HTTPError) else None
+                if wait is None or (status and status < 500 and status != 429):
+                    detail = (
+                        error.read(300).decode(errors="replace") if isinstance(error, urllib.error.HTTPError) else ""
+                    )
+                    advice = "Set OPENAI_API_KEY." if status in (401, 403) else "The same command continues from here."
+                    raise InputError(f"{self.url} failed: {error} {detail} {advice}") from error
+                time.sleep(wait)
+        raise AssertionError("the last attempt returns or raises")
+
+    def reply(self, chats: list[Chat], max_tokens: int) -> list[Reply]:
+        with ThreadPoolExecutor(len(chats)) as pool:
+            return list(pool.map(self._ask, (self._request(chat, max_tokens) for chat in chats)))
+
+
+def open_text_model(
+    name: str, server_url: str | None, device: str = "auto", data_type: str = "auto"
+) -> LocalModel | ServerModel:
+    return ServerModel(server_url, name) if server_url else LocalModel.load(name, device, data_type)

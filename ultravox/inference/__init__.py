@@ -1,1 +1,0 @@
-"""Generation, shared by every command that has a model answer."""

@@ -1,0 +1,1 @@
+"""Decoding audio, and the processor."""

@@ -1,0 +1,192 @@
+"""Opens audio files, and finds what can be known of them with nothing decoded."""
+
+import io
+import os
+import re
+import struct
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ultravox.model.input_errors import InputError, require
+
+AudioFile = str | os.PathLike[str] | bytes
+
+# Headers count a lossy codec's padding, and users round a segment's end.
+LENGTH_SLACK_SECONDS = 0.25
+# Telephone audio has no header, so only its name tells: FFmpeg's format, and the same encoding's number in an AU file.
+TELEPHONE_FORMATS = dict.fromkeys((".ulaw", ".mulaw", ".ul"), ("mulaw", 1)) | dict.fromkeys(
+    (".alaw", ".al"), ("alaw", 27)
+)
+BARE_SAMPLE_SUFFIXES = (".raw", ".pcm")
+_TELEPHONE_RATE = 8000
+_SIGNATURES = (b"RIFF", b".snd", b"NIST")
+_MAX_OGG_PAGE_BYTES = 65_307
+_MAX_WAV_CHUNKS = 100
+_MAX_END_TAG_BYTES = 512
+# No recording lasts four months, and FFmpeg's clock overflows some way past that.
+_LATEST_SECONDS = 1e7
+
+
+def describe(file: AudioFile) -> str:
+    return "The audio" if isinstance(file, bytes) else f"The audio file {file}"
+
+
+def _bytes_of(file: AudioFile) -> BinaryIO:
+    return io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb")
+
+
+def signature(file: AudioFile) -> bytes:
+    with _bytes_of(file) as stream:
+        return stream.read(4)
+
+
+def with_header(content: bytes, name: str) -> bytes:
+    """A file's bytes, in a form that can be read without its name."""
+    if (known := TELEPHONE_FORMATS.get(Path(name).suffix.lower())) is None or content[:4] in _SIGNATURES:
+        return content
+    return struct.pack(">4s5I", b".snd", 24, len(content), known[1], _TELEPHONE_RATE, 1) + content
+
+
+def open_audio(file: AudioFile) -> Any:
+    """A PyAV container with at least one audio stream."""
+    av = require("av", "Reading audio files")
+    if not isinstance(file, bytes) and not os.path.isfile(file):
+        raise InputError(f"The audio file {file} does not exist.")
+    # An absolute path and one protocol, so that no name or playlist makes FFmpeg open a URL.
+    source = io.BytesIO(file) if isinstance(file, bytes) else os.path.abspath(file)
+    suffix, form = "" if isinstance(file, bytes) else Path(file).suffix.lower(), None
+    # Bytes may be an upload, and a playlist among them must not open a file either.
+    options = {"protocol_whitelist": "none" if isinstance(file, bytes) else "file"}
+    try:
+        if suffix in TELEPHONE_FORMATS and signature(file) not in _SIGNATURES:
+            form, options["sample_rate"] = TELEPHONE_FORMATS[suffix][0], str(_TELEPHONE_RATE)
+        container = av.open(source, format=form, options=options, metadata_errors="ignore")
+    except (av.FFmpegError, OSError) as error:
+        if suffix in BARE_SAMPLE_SUFFIXES:
+            raise InputError(f"{describe(file)} has no header to give its sample rate. Convert it to WAV.") from error
+        raise InputError(f"{describe(file)} is empty, damaged or not audio ({error.strerror}).") from error
+    if not container.streams.audio or container.streams.audio[0].codec_context is None:
+        problem = "is in a codec that FFmpeg cannot decode" if container.streams.audio else "has no audio track"
+        container.close()
+        raise InputError(f"{describe(file)} {problem}.")
+    return container
+
+
+def stated_seconds(container: Any) -> float | None:
+    """The audio track's length by the header. See `length_is_guessed`."""
+    stream = container.streams.audio[0]
+    if stream.duration is not None:
+        return float(stream.duration * stream.time_base)
+    # WebM states when a track ends, and the file's own length is that of its longest track.
+    origin = float(max(stream.start_time or 0, 0) * stream.time_base)
+    if clock := re.fullmatch(r"(\d{1,9}):(\d\d):(\d\d\.?\d*)", stream.metadata.get("DURATION", "")):
+        return int(clock[1]) * 3600 + int(clock[2]) * 60 + float(clock[3]) - origin
+    return None if container.duration is None or len(container.streams) > 1 else container.duration / 1e6 - origin
+
+
+def id3_size(head: bytes) -> int:
+    """The bytes taken by an ID3v2 tag at the start of `head`, whose size is written seven bits to a byte."""
+    return 10 + sum(byte << 7 * (3 - place) for place, byte in enumerate(head[6:10])) if head[:3] == b"ID3" else 0
+
+
+def _mp3_surplus(file: AudioFile) -> int | None:
+    """How many more bytes an MP3 has than its first frame states, if it states any."""
+    with _bytes_of(file) as stream:
+        first = stream.seek(id3_size(stream.read(10)))
+        frame, size = stream.read(64), stream.seek(0, os.SEEK_END)
+    stated = re.search(rb"(?s)(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})|VBRI.{6}(.{4})", frame)
+    return size - first - int.from_bytes(stated[1] or stated[2]) if stated else None
+
+
+def length_is_guessed(container: Any, file: AudioFile) -> bool:
+    """FFmpeg guesses from the first frames' bit rate for raw AAC, and for an MP3 that is joined or has no index."""
+    if container.format.name == "mp3":
+        return (surplus := _mp3_surplus(file)) is None or surplus > _MAX_END_TAG_BYTES
+    return container.format.name == "aac"
+
+
+def known_seconds(container: Any, file: AudioFile, enough: float = float("inf")) -> float | None:
+    """The header's length or, where that is a guess, the sum of the packets' until they come to `enough`."""
+    if not length_is_guessed(container, file):
+        return stated_seconds(container)
+    av, seconds = require("av", "Reading audio files"), 0.0
+    with open_audio(file) as again:
+        tick = float(again.streams.audio[0].time_base)
+        try:
+            for packet in again.demux(again.streams.audio[0]):
+                if (seconds := seconds + (packet.duration or 0) * tick) > enough:
+                    break
+        except av.FFmpegError:
+            return None  # decoding names the damage
+    return seconds
+
+
+def check_length(file: AudioFile, seconds: float, max_seconds: float) -> None:
+    if seconds > max_seconds:
+        raise InputError(f"{describe(file)} is too long: the limit is {max_seconds:g} s (max_audio_duration_secs).")
+
+
+def check_header(
+    container: Any, file: AudioFile, span: tuple[float, float | None], channel: int | None, max_seconds: float
+) -> None:
+    (start, end), channels = span, container.streams.audio[0].channels
+    if channel is not None and not 0 <= channel < channels:
+        raise InputError(f"{describe(file)} has no channel {channel:g}: it has {channels}, counted from 0.")
+    if start > _LATEST_SECONDS:
+        raise InputError(f"{describe(file)} ends before the segment from {start:g} s starts.")
+    if max_seconds < float("inf"):
+        last = end or known_seconds(container, file, start + max_seconds + 1) or 0
+        check_length(file, last - start - LENGTH_SLACK_SECONDS, max_seconds)
+    # FFmpeg reads what it finds in these formats, so only the file's own framing shows a fault.
+    faults = {"wav": _wav_fault, "ogg": _ogg_fault, "mp3": _mp3_fault}
+    if container.format.name in faults and (fault := faults[container.format.name](file)):
+        raise InputError(f"{describe(file)} {fault}.")
+
+
+def _mp3_fault(file: AudioFile) -> str | None:
+    with _bytes_of(file) as stream:
+        tag, size = id3_size(stream.read(10)), stream.seek(0, os.SEEK_END)
+    # Some encoders count the tags too, and an editor may have removed those since.
+    return "is truncated" if -(_mp3_surplus(file) or 0) > tag + size // 10 else None
+
+
+def _ogg_fault(file: AudioFile) -> str | None:
+    with _bytes_of(file) as stream:
+        stream.seek(max(stream.seek(0, os.SEEK_END) - _MAX_OGG_PAGE_BYTES, 0))
+        _, found, page = stream.read().rpartition(b"OggS\0")
+    # After its signature, a page has 21 more bytes of header, a count of segments, and their sizes.
+    is_cut = found and (len(page) < 22 or len(page) < 22 + page[21] + sum(page[22 : 22 + page[21]]))
+    return "is truncated" if is_cut else None
+
+
+def _wav_fault(file: AudioFile) -> str | None:
+    with _bytes_of(file) as stream:
+        head, size = stream.read(12), stream.seek(0, os.SEEK_END)
+        if head[:4] not in (b"RIFF", b"RIFX"):
+            return None
+        number = struct.Struct("<I" if head[:4] == b"RIFF" else ">I")
+        # A writer that could not seek back leaves a huge length, and some miscount the header.
+        if size + 64 < number.unpack_from(head, 4)[0] < 0x7FFF0000:
+            return "is truncated"
+        place, bytes_per_second = 12, 0
+        for _ in range(_MAX_WAV_CHUNKS):
+            stream.seek(place)
+            chunk = stream.read(20).ljust(20, b"\0")
+            length = number.unpack_from(chunk, 4)[0]
+            place += 8 + length + length % 2
+            if chunk[:4] == b"fmt ":
+                bytes_per_second = number.unpack_from(chunk, 16)[0]
+            elif chunk[:4] == b"data":
+                break
+        # FFmpeg takes a length of 0 to mean the rest of the file.
+        if chunk[:4] != b"data" or not length or size - place <= bytes_per_second * LENGTH_SLACK_SECONDS:
+            return None
+        stream.seek(place - length % 2)  # not every writer pads a chunk of odd length
+        after = stream.read(9)
+    after = after[1:] if length % 2 and after[:1] == b"\0" else after
+    if after[:4] == head[:4]:
+        return "is several WAV files joined, of which only the first would be heard. Join them with ffmpeg or sox"
+    is_chunk = re.match(rb"[\w ]{4}", after) and number.unpack_from(after.ljust(8), 4)[0] <= size - place
+    if is_chunk or after.startswith((b"ID3", b"APETAGEX")):
+        return None
+    return "holds more audio than its header says. Mend it with `ffmpeg -ignore_length 1 -i FILE MENDED.wav`"

@@ -1,0 +1,1 @@
+"""Messages, chat templates, replies and tool calls."""

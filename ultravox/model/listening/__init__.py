@@ -1,0 +1,1 @@
+"""From a clip to a heard clip: Whisper's hints, and hot words."""

@@ -1,0 +1,83 @@
+"""The text that follows a clip in the prompt: the hot words that it may hold, and Whisper's transcript of it."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+from ultravox.model.chat.chat_text import ChatText
+from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, TOKEN_BREAK, read_list
+from ultravox.model.input_errors import InputError
+from ultravox.model.network.config import UltravoxConfig
+
+HINT_FIELD = "{hint}"
+MAX_HOT_WORDS, MAX_HOT_WORD_CHARACTERS = 100, 100
+_HOT_WORDS_LABEL = "\nTerms: "
+
+
+def read_hot_words(given: Any) -> list[str]:
+    """A list, or one text with a comma, a semicolon or a line break between the terms, as a spreadsheet's cell has."""
+    if isinstance(given, str) and not given.lstrip().startswith("["):
+        given = re.split(r"[,;\n\uff0c\uff1b\u3001]", given)
+    terms = [] if given is None else read_list(given, "hot_words")
+    if any(isinstance(term, bool) or not isinstance(term, str | int) for term in terms):
+        raise InputError("'hot_words' must be a list of words or phrases.")
+    terms = list(dict.fromkeys(filter(None, (" ".join(str(term).split()) for term in terms))))
+    if len(terms) > MAX_HOT_WORDS or any(len(term) > MAX_HOT_WORD_CHARACTERS for term in terms):
+        raise InputError(
+            f"'hot_words' takes up to {MAX_HOT_WORDS} terms, each of up to {MAX_HOT_WORD_CHARACTERS} characters."
+        )
+    if any(unicodedata.category(character) == "Cs" for term in terms for character in term):
+        raise InputError("'hot_words' holds half of a Unicode character.")
+    return terms
+
+
+def uses_hints(config: UltravoxConfig, wanted: bool | None) -> bool:
+    """`wanted` is a caller's `hints` option."""
+    if wanted and not config.hint_config:
+        raise InputError("hints is true, but this model was trained without them. Train with hint_config.enabled.")
+    return bool(config.hint_config) and wanted is not False
+
+
+def in_lower_case(text: str) -> str:
+    """Without punctuation too, but for what stands inside a word or a number, as in don't and 3.5."""
+    text = text.lower().replace("\u2019", "'")
+
+    def stays(place: int) -> bool:
+        before, mark, after = text[place - 1 : place], text[place], text[place + 1 : place + 2]
+        if mark in "%&" or not unicodedata.category(mark).startswith("P"):
+            return True
+        return (before.isalnum() and after.isalnum()) if mark == "'" else (before.isdigit() and after.isdigit())
+
+    return " ".join("".join(mark if stays(place) else " " for place, mark in enumerate(text)).split())
+
+
+def as_written(config: UltravoxConfig, hint: str) -> str:
+    return in_lower_case(hint) if (config.hint_config or {}).get("lowercase") else hint
+
+
+def note_of(config: UltravoxConfig, hint: str | None, hot_words: Sequence[str] | None) -> str:
+    """An empty hint says that Whisper heard nothing. With None, the model must go by the audio."""
+    terms = list(hot_words or [])
+    if (own := config.hint_config) and own["lowercase"]:
+        terms = [term.lower() for term in terms]
+    listed = _HOT_WORDS_LABEL + ", ".join(terms) if terms else ""
+    return listed + (own["template"].replace(HINT_FIELD, as_written(config, hint)) if own and hint is not None else "")
+
+
+def is_muted(config: UltravoxConfig, hint: str | None) -> bool:
+    """Whether the LLM gets no audio tokens for the clip. Unfamiliar noise then cannot pass for speech."""
+    return hint == "" and bool((config.hint_config or {}).get("mute_if_empty"))
+
+
+def note_ids(chat: ChatText, note: str) -> list[int]:
+    return chat.encode(chat.defuse_data(note))
+
+
+def with_notes(chat: ChatText, text: str, notes: Sequence[str], muted: Sequence[bool] | None = None) -> str:
+    """Chat text with each clip's note after its placeholder, where it gives the tokens of `note_ids`."""
+    first, *pieces = text.split(AUDIO_PLACEHOLDER)
+    return first + "".join(
+        (TOKEN_BREAK if is_out else AUDIO_PLACEHOLDER) + (note and chat.defuse_data(note) + TOKEN_BREAK) + piece
+        for note, piece, is_out in zip(notes, pieces, muted or [False] * len(notes), strict=True)
+    )

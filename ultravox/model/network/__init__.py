@@ -1,0 +1,1 @@
+"""The config, the encoders, the projectors and the model that joins them to an LLM."""

@@ -1,0 +1,198 @@
+"""Holds a transcript to the audio, by adding CTC's score for each token to the LLM's: hybrid CTC/attention decoding.
+
+A small LLM loses its place, skips words and runs on. CTC reads the audio in order, and so does none of that, but it
+knows no language.
+"""
+
+import collections
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ultravox.model.chat.chat_text import ChatText
+from ultravox.model.chat.messages import Message
+from ultravox.model.input_errors import InputError
+from ultravox.model.network.config import UltravoxConfig
+from ultravox.model.request import default_prompt
+from ultravox.model.steering.ctc_scores import COSINE_SCALE, TokenDirections, blank_token, spoken_tokens
+
+# CTC may be wrong, so any token keeps this log chance at every output.
+_LEAST_LOG_CHANCE = -10.0
+# CTC hears a token that it never learnt only by its likeness to others, and so too faintly.
+_NEW_TOKEN_BONUS = 2.0
+# CTC scores this many of the LLM's best tokens. The others get the least chance.
+_CANDIDATES = 64
+_FIRST_WORD_TOKENS = 4
+# Beams differ in how many labels they have, so the paths of some shorter ones are kept.
+_LABELS_KEPT = 16
+_OUTPUTS_AT_A_TIME = 512
+_NEVER = -1e9
+
+Labels = tuple[int, ...]
+
+
+def check_guide(config: UltravoxConfig) -> None:
+    if config.ctc_guide and not config.ctc_tokens:
+        raise InputError("ctc_guide is set, but this model was trained without it. Leave it out, or set it to 0.")
+
+
+def is_guided(config: UltravoxConfig, turns: Sequence[Message], hints: Sequence[str | None]) -> bool:
+    """Only a reply to the prompt that the model was trained to transcribe by, and only of a clip with no hint."""
+    asks = bool(config.ctc_guide and hints) and turns[-1]["content"] == default_prompt(config, 1)
+    return asks and hints[-1] is None
+
+
+@dataclass(frozen=True)
+class Paths:
+    """For each number of outputs from 0, the log chance that they spell some labels, and end in a label or a blank."""
+
+    in_label: torch.Tensor
+    in_blank: torch.Tensor
+    last: int | None = None
+    score: float = 0.0  # that the clip's labels begin with these
+
+    @classmethod
+    def of_nothing(cls, blank: torch.Tensor) -> "Paths":
+        """`blank` is each output's log chance of being one."""
+        in_blank = F.pad(blank.cumsum(0), (1, 0))
+        return cls(torch.full_like(in_blank, _NEVER), in_blank)
+
+    @functools.cached_property
+    def either(self) -> torch.Tensor:
+        return torch.logaddexp(self.in_label, self.in_blank)
+
+    def _before(self, labels: list[int]) -> torch.Tensor:
+        """(outputs, labels): the paths that each label may follow. A repeat needs a blank before it."""
+        repeats = torch.tensor([label == self.last for label in labels])
+        return torch.where(repeats, self.in_blank[:-1, None], self.either[:-1, None])
+
+    def scores(self, labels: list[int], chances: torch.Tensor) -> torch.Tensor:
+        """The `score` after each of `labels`, whose log chances are (outputs, labels)."""
+        return (self._before(labels) + chances).logsumexp(0)
+
+    def followed_by(self, label: int, chances: torch.Tensor, blank: torch.Tensor) -> "Paths":
+        before = self._before([label])[:, 0]
+        in_label = _staying(before, chances)
+        return Paths(in_label, _staying(in_label[:-1], blank), label, float((before + chances).logsumexp(0)))
+
+
+def _staying(entering: torch.Tensor, chances: torch.Tensor) -> torch.Tensor:
+    """Solves x[t + 1] = (x[t] + entering[t]) * chances[t] in logs, with no loop over the outputs."""
+    totals = chances.cumsum(0)
+    return F.pad(totals + (entering - totals + chances).logcumsumexp(0), (1, 0), value=_NEVER)
+
+
+class _Clip:
+    """`learnt` is the directions of the tokens that CTC was trained to choose among, by id, the blank first."""
+
+    def __init__(self, heard: torch.Tensor, tokens: TokenDirections, learnt: torch.Tensor, ids: set[int]) -> None:
+        self.outputs, self.tokens, self.learnt_ids = COSINE_SCALE * tokens.of(heard), tokens, ids
+        parts = (part @ learnt.T for part in self.outputs.split(_OUTPUTS_AT_A_TIME))
+        blank, spoken = torch.cat([torch.stack([part[:, 0], part[:, 1:].logsumexp(1)], 1) for part in parts]).T
+        self.spoken, self.totals = spoken[:, None], torch.logaddexp(blank, spoken)[:, None]
+        self.blank = self._as_chances(blank[:, None])[:, 0]
+        self._known: dict[Labels, Paths] = {}
+
+    def _as_chances(self, scores: torch.Tensor) -> torch.Tensor:
+        """On the CPU, as sums over a long clip need float64, which not every device has."""
+        chances = (scores - self.totals).cpu().double()
+        return torch.logaddexp(chances, chances.new_tensor(_LEAST_LOG_CHANCE))
+
+    def _chances(self, labels: list[int]) -> torch.Tensor:
+        """Nothing taught CTC to keep new tokens away from its blanks, so one is never likelier than speech is."""
+        scores = self.outputs @ self.tokens.of(self.tokens.embed(torch.tensor(labels))).T
+        is_new = scores.new_tensor([label not in self.learnt_ids for label in labels])
+        return self._as_chances(torch.minimum(scores + _NEW_TOKEN_BONUS * is_new, self.spoken))
+
+    def paths(self, labels: Labels) -> Paths:
+        if not labels:
+            return Paths.of_nothing(self.blank)
+        if labels not in self._known:
+            paths = self.paths(labels[:-1]).followed_by(labels[-1], self._chances([labels[-1]])[:, 0], self.blank)
+            self._known = {one: own for one, own in self._known.items() if len(one) >= len(labels) - _LABELS_KEPT}
+            self._known[labels] = paths
+        return self._known[labels]
+
+    def scores(self, beginnings: list[Labels]) -> dict[Labels, float]:
+        """The log chance that the clip's labels begin with each."""
+        lasts, scores = collections.defaultdict(list), dict[Labels, float]()
+        for labels in beginnings:
+            lasts[labels[:-1]].append(labels[-1])
+        for earlier, own in lasts.items():
+            found = self.paths(earlier).scores(own, self._chances(own)).tolist()
+            scores |= {(*earlier, last): score for last, score in zip(own, found, strict=True)}
+        return scores
+
+
+class CtcGuide:
+    """A logits processor that adds the model's `ctc_guide` times CTC's log chance of each next token.
+
+    `heard` is each row's projected clip, or None for a row that is not guided. The LLM's embeddings are first read in
+    the first call, when a sharded model has gathered them.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        chat: ChatText,
+        heard: Sequence[torch.Tensor | None],
+        stop_ids: list[int],
+        prompt_length: int = 0,
+    ) -> None:
+        check_guide(model.config)
+        self.model, self.chat, self.heard = model, chat, heard
+        self.stop_ids, self.prompt_length, self.blank = stop_ids, prompt_length, blank_token(chat)
+        self._starts: dict[tuple[int, ...], list[int]] = {}
+
+    @classmethod
+    def of(cls, model: Any, chat: ChatText, heard: Sequence[torch.Tensor | None], *rest: Any) -> "CtcGuide | None":
+        return cls(model, chat, heard, *rest) if any(clip is not None for clip in heard) else None
+
+    @functools.cached_property
+    def clips(self) -> list[_Clip | None]:
+        table, ids = self.model.get_input_embeddings(), list(map(int, self.model.config.ctc_tokens.split()))
+        tokens = TokenDirections(lambda ids: table(ids.to(table.weight.device)).to(self.model.dtype), len(table.weight))
+        learnt = tokens.of(tokens.embed(torch.tensor(ids))), set(ids)
+        return [None if clip is None else _Clip(clip, tokens, *learnt) for clip in self.heard]
+
+    def keep(self, places: list[int]) -> None:
+        self.clips = [self.clips[place] for place in places]
+
+    def _respelled(self, start: tuple[int, ...]) -> list[int]:
+        """A reply's first word has no space before it, and so other tokens than CTC learnt."""
+        if start not in self._starts:
+            word = 1 + sum(1 for _ in itertools.takewhile(self._continues_word, itertools.pairwise(start)))
+            text = self.chat.decode(list(start[:word])).strip()
+            self._starts[start] = [*(spoken_tokens(self.chat, text) if text else []), *start[word:]]
+        return self._starts[start]
+
+    def _continues_word(self, pair: tuple[int, int]) -> bool:
+        text = self.chat.decode(list(pair))
+        return len(text.split()) == 1 and "\N{REPLACEMENT CHARACTER}" not in text
+
+    def _labels(self, reply: list[int]) -> Labels:
+        tokens = self._respelled(tuple(reply[:_FIRST_WORD_TOKENS])) + reply[_FIRST_WORD_TOKENS:]
+        return tuple(token for token in tokens if token != self.blank)
+
+    def _log_chances(self, clip: _Clip, reply: list[int], scores: torch.Tensor) -> torch.Tensor:
+        candidates, written = scores.topk(min(_CANDIDATES, len(scores))).indices.tolist(), self._labels(reply)
+        heard = {token: own for token in candidates if (own := self._labels([*reply, token])) and own != written}
+        paths, found = clip.paths(written), clip.scores(list(heard.values()))
+        chances = torch.full_like(scores, float(paths.either[:-1].logsumexp(0)) + _LEAST_LOG_CHANCE - paths.score)
+        chances[list(heard)] = scores.new_tensor([found[labels] - paths.score for labels in heard.values()])
+        if candidates[0] not in heard:  # CTC cannot hear a space, so it has no say where the LLM wants one
+            chances[candidates[0]] = 0
+        chances[self.stop_ids] = float(paths.either[-1]) - paths.score
+        return chances
+
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        each, guided = len(ids) // len(self.clips), scores.to(torch.float32, copy=True)  # beams, or several replies
+        for row, reply in enumerate(ids[:, self.prompt_length :].tolist()):
+            if clip := self.clips[row // each]:
+                guided[row] += self.model.config.ctc_guide * self._log_chances(clip, reply, guided[row])
+        return guided

@@ -1,0 +1,1 @@
+"""Where weights come from, and how they are held: backbones, LoRA, and quantized and stored formats."""

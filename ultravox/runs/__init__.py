@@ -1,0 +1,1 @@
+"""What a run folder holds, for training and export alike."""
