@@ -1,6 +1,7 @@
 """Runs `train` on tiny models, in this process or on real ranks."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -67,3 +68,13 @@ def assert_same_bits(folder, other):
     ours, theirs = weights(folder), weights(other)
     assert ours.keys() == theirs.keys()
     assert [name for name in ours if not torch.equal(ours[name], theirs[name])] == []
+
+
+def cut_back(source, folder, step):
+    """A copy of a run as it stood when it was killed just after a checkpoint."""
+    shutil.copytree(source, folder)
+    (folder / "model.safetensors").unlink()
+    for checkpoint in folder.glob("checkpoint-*"):
+        if int(checkpoint.name.split("-")[1]) > step:
+            shutil.rmtree(checkpoint)
+    return folder

@@ -89,3 +89,12 @@ def every_format(folder, rows):
     return [
         str(folder / name) for name in (*names, "nemo.json", "audiofolder", "voice/train.tsv", "saved", "repository")
     ]
+
+
+def clock(seconds, mark=","):
+    return f"00:{int(seconds) // 60:02}:{seconds % 60:06.3f}".replace(".", mark)
+
+
+def write_lines(path, lines):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")

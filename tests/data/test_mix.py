@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests import runs
 from tests.data.formats import embedded, write_parquet, write_tar
 from tests.recordings import spoken_rows
-from tests.training.checkpoints.test_resume import cut_back
+from tests.runs import cut_back
 from ultravox.data.data_set import DataSet
 from ultravox.data.mix import Mix
 from ultravox.data.settings import SetEntry

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from tests import runs, tiny_models
-from tests.evaluation.test_evaluate import predicted
-from tests.publishing.test_export import exported
+from tests.evaluation.scores import predicted
+from tests.exports import exported
 from tests.recordings import read_rows
-from tests.training.objectives.test_exactness import SGD, assert_matches_reference, case_options
+from tests.training.objectives.exactness import SGD, assert_matches_reference, case_options
 from ultravox import infer
 from ultravox.benchmark.dispatch_counts import counted_step
 from ultravox.cli.launcher import RENDEZVOUS_VARIABLE

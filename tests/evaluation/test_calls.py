@@ -16,8 +16,9 @@ import transformers
 
 from tests import runs, tiny_models
 from tests.chat_templates import NO_TOOLS_TEMPLATE, RESULT, TOOLS, calls, calls_in, says
-from tests.evaluation.test_evaluate import predicted
-from tests.publishing.test_export import exported
+from tests.data.opened import conversations_in
+from tests.evaluation.scores import predicted
+from tests.exports import exported
 from tests.recordings import noise, speech, write_rows
 from ultravox import UltravoxConfig, infer
 from ultravox.data.conversations import read_conversation
@@ -231,11 +232,6 @@ def test_infer_prints_calls_as_json_and_takes_tools_and_results(model, call_rows
         ask("--prompt", "go", "--tools", "absent.json")
     with pytest.raises(InputError, match="there are none"):
         ask("--prompt", "go", "--tools", "[]", "--constrain")
-
-
-def conversations_in(path):
-    (data_set,) = open_sets([SetChoice(str(path))], [], DatasetArgs(), "test")
-    return [read_conversation(data_set.row(index).record, data_set.entry) for index in range(data_set.size)]
 
 
 def test_nested_parquet_gives_the_prompts_that_jsonl_gives(tmp_path):

@@ -10,22 +10,13 @@ import pytest
 import transformers
 
 from tests import runs, tiny_models
+from tests.evaluation.scores import predicted, words
 from tests.recordings import read_rows, spoken_rows, write_rows
 from ultravox import evaluate
 from ultravox.engine.forward.runner import ModelRunner
 from ultravox.model.audio.waveforms import read_audio
 from ultravox.model.input_errors import InputError
 from ultravox.serving.chat_session import ChatSession
-
-
-def words(model, manifest, folder, *flags):
-    given = ["--model", model, "--eval_sets", manifest, "--output_dir", folder, "--data_type", "float32"]
-    return [str(word) for word in (*given, "--eval_max_tokens", 9, *flags)]
-
-
-def predicted(model, manifest, folder, *flags):
-    evaluate.main(words(model, manifest, folder, *flags))
-    return read_rows(folder / "predictions.jsonl")
 
 
 def test_predictions_are_the_same_and_in_order_in_any_batch_and_under_fsdp(overfitted, tmp_path):

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from tests.browser import browser_page
-from tests.evaluation.test_evaluate import predicted
+from tests.evaluation.scores import predicted
 from tests.recordings import spoken_rows, write_rows
 
 HOSTILE = "<script>document.title = 'ran'</script> <img src=x> {{ 7 * 7 }}"

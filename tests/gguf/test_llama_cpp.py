@@ -16,9 +16,9 @@ import soundfile
 import torch
 
 from tests import runs, tiny_models
-from tests.publishing.test_export import exported
-from tests.publishing.test_served_template import here as prompt_here
-from tests.publishing.test_served_template import model_with_defaults
+from tests.exports import exported
+from tests.publishing.served_prompts import here as prompt_here
+from tests.publishing.served_prompts import model_with_defaults
 from tests.recordings import read_rows
 from ultravox import UltravoxModel, UltravoxProcessor, evaluate, train
 from ultravox.model.audio.waveforms import read_audio

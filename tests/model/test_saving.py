@@ -1,8 +1,5 @@
 import json
-import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -10,31 +7,10 @@ import transformers
 from safetensors.torch import save_file
 
 from tests import runs, tiny_models
-from tests.recordings import noise, read_rows
+from tests.exports import answer_without_this_package, logits
+from tests.recordings import read_rows
 from ultravox import UltravoxConfig, UltravoxModel, UltravoxProcessor
 from ultravox.model.input_errors import InputError
-
-WITHOUT_THIS_PACKAGE = """
-import sys
-sys.modules["ultravox"] = None
-import transformers
-print(transformers.pipeline(model=sys.argv[1], trust_remote_code=True)(sys.argv[2], max_new_tokens=8))
-"""
-
-
-def answer_without_this_package(model, clip, scratch, **variables):
-    environment = {**os.environ, "HF_MODULES_CACHE": str(scratch / "modules"), "PYTHONPATH": "", **variables}
-    words = [sys.executable, "-c", WITHOUT_THIS_PACKAGE, str(model), clip]
-    result = subprocess.run(
-        words, capture_output=True, text=True, cwd=scratch, env=environment, stdin=subprocess.DEVNULL
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout.removesuffix("\n")
-
-
-def logits(folder):
-    inputs = UltravoxProcessor.from_pretrained(folder)("go <|audio|> up", [noise(8000)])
-    return UltravoxModel.from_pretrained(folder)(**inputs).logits
 
 
 @pytest.mark.parametrize("inline", [False, True])

@@ -1,7 +1,7 @@
 import json
 
 from tests.chat_templates import TOOLS, calls, calls_in, says
-from tests.evaluation.test_calls import conversations_in
+from tests.data.opened import conversations_in
 from tests.mock_servers import serving
 from tests.recordings import read_rows, spoken_rows, write_rows
 from ultravox import prepare

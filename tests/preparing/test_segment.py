@@ -10,8 +10,8 @@ import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.data.test_layouts import clock, write_lines
-from tests.data.test_sources import conversations
+from tests.data.formats import clock, write_lines
+from tests.data.opened import conversations
 from tests.recordings import noise, read_rows, write_rows
 from ultravox import api
 from ultravox.model.audio.waveforms import read_audio

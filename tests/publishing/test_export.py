@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from tests import runs, tiny_models
-from tests.model.test_saving import logits
+from tests.exports import exported, logits
 from tests.recordings import read_rows
 from ultravox import export
 from ultravox.model.input_errors import InputError
@@ -34,13 +34,6 @@ def test_an_adapter_on_tied_embeddings_is_not_merged_into_both(rows, tmp_path):
     run = runs.train(tmp_path / "run", rows, text_model_lora_config={"r": 2, "target_modules": ["lm_head"]})
     with pytest.raises(InputError, match="tied"):
         export.main(["--model", str(run), "--output_dir", str(tmp_path / "out")])
-
-
-def exported(folder, *models, **flags):
-    flags = {"check_samples": 1} | flags
-    words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
-    export.main(["--model", *map(str, models), "--output_dir", str(folder), *words])
-    return folder
 
 
 def test_the_card_has_data_settings_and_scores_and_its_snippet_runs(overfitted, tmp_path, monkeypatch, capsys):

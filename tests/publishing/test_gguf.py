@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from tests import runs, tiny_models
-from tests.publishing.test_export import exported
+from tests.exports import exported
 from tests.recordings import noise
 from ultravox import UltravoxConfig, UltravoxModel, UltravoxProcessor
 from ultravox.model.audio.waveforms import read_audio

@@ -9,9 +9,9 @@ import huggingface_hub.constants
 import pytest
 
 from tests import tiny_models
+from tests.exports import answer_without_this_package
 from tests.mock_hub import TOKEN, MockHub
 from tests.mock_servers import serving
-from tests.model.test_saving import answer_without_this_package
 from tests.recordings import read_rows
 from ultravox import export
 from ultravox.model.input_errors import InputError

@@ -7,8 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests import runs, tiny_models
-from tests.model.test_saving import logits
-from tests.publishing.test_export import exported
+from tests.exports import exported, logits
 from tests.recordings import manifest, write_rows
 from ultravox import UltravoxProcessor, export, train
 from ultravox.model.input_errors import InputError

@@ -6,15 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests import runs
-from tests.evaluation.test_calls import NO_TOOLS_TEMPLATE, RESULT, TOOLS, calls
-from tests.publishing.test_export import exported
+from tests.chat_templates import RESULT, TOOLS, calls
+from tests.exports import exported
+from tests.publishing.served_prompts import PROMPT, here, model_with_defaults
 from ultravox import UltravoxConfig, UltravoxProcessor
 from ultravox.model.chat.messages import DEFAULT_PROMPT, read_messages
-from ultravox.model.request import conversation_of
 from ultravox.publishing.served_template import llama_cpp_template, served_template
 
-SYSTEM, PROMPT = 'Say "{{ 7 * 7 }}" -%} \\n\n', "go <|audio|> left"
 MARKER = "<__media_0i3emGdM__>"
 CLIP = {"type": "audio"}
 
@@ -27,16 +25,6 @@ def user(*parts):
     return {"role": "user", "content": list(parts)}
 
 
-def model_with_defaults(folder, rows, **keys):
-    run = runs.train(folder, rows, do_train=False, chat_template=NO_TOOLS_TEMPLATE, **keys)
-    processor = UltravoxProcessor.from_pretrained(run)
-    processor.chat.adopt_tool_template()
-    processor.config.update({"default_prompt": PROMPT, "default_system_prompt": SYSTEM, "default_tools": TOOLS})
-    processor.save_pretrained(run)
-    processor.config.save_pretrained(run)
-    return run
-
-
 @pytest.fixture(scope="module")
 def run(rows, tmp_path_factory):
     return model_with_defaults(tmp_path_factory.mktemp("served") / "run", rows)
@@ -45,10 +33,6 @@ def run(rows, tmp_path_factory):
 @pytest.fixture(scope="module")
 def processor(run):
     return UltravoxProcessor.from_pretrained(run)
-
-
-def here(processor, **request):
-    return processor.chat.render(*conversation_of(request, processor.config))
 
 
 def there(processor, template, messages, tools=None):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests import runs
-from tests.model.test_saving import answer_without_this_package
+from tests.exports import answer_without_this_package
 from tests.recordings import read_rows, spoken_rows, write_rows
 from ultravox.cli.launcher import launch
 

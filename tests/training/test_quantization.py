@@ -12,11 +12,10 @@ from hypothesis import strategies as st
 from torchao.quantization.qat import IntxFakeQuantizeConfig, IntxFakeQuantizer
 
 from tests import runs, tiny_models
-from tests.model.test_saving import answer_without_this_package, logits
-from tests.publishing.test_export import exported
+from tests.exports import answer_without_this_package, exported, logits
 from tests.recordings import read_rows
 from tests.reference import loss_and_gradients
-from tests.training.objectives.test_exactness import SGD
+from tests.training.objectives.exactness import SGD
 from ultravox import UltravoxModel, plan
 from ultravox.model.weights.lora_adapters import add_lora
 from ultravox.model.weights.quantized_layers import IntLinear

@@ -1,12 +1,12 @@
 import json
 import resource
-import shutil
 import signal
 
 import pytest
 
 from tests import runs, tiny_models
 from tests.recordings import manifest, read_rows, write_rows
+from tests.runs import cut_back
 from ultravox import UltravoxModel
 from ultravox.data.clips import Clip
 from ultravox.model.input_errors import InputError
@@ -21,16 +21,6 @@ KEYS = runs.LORA | {
 }
 KEYS |= {"train_augmentations": ["white_noise"]}
 FULL = {key: {"unfreeze_layers": [".*"]} for key in runs.LORA} | runs.KL | {"lr": 1e-3}
-
-
-def cut_back(source, folder, step):
-    """A copy of a run as it stood when it was killed just after a checkpoint."""
-    shutil.copytree(source, folder)
-    (folder / "model.safetensors").unlink()
-    for checkpoint in folder.glob("checkpoint-*"):
-        if int(checkpoint.name.split("-")[1]) > step:
-            shutil.rmtree(checkpoint)
-    return folder
 
 
 @pytest.fixture(scope="module")

@@ -7,19 +7,15 @@ change in the weights is then the gradient.
 import itertools
 
 import pytest
-import torch
 
 from tests import published_models, runs, tiny_models
 from tests.recordings import manifest
-from tests.reference import loss_and_gradients
+from tests.training.objectives.exactness import SGD, assert_matches_reference, case_options
 from ultravox.engine.forward.llm_families import FAMILIES
 from ultravox.engine.forward.packing import pack
-from ultravox.model.weights.lora_adapters import plain_name
 from ultravox.training.batching import batches
 from ultravox.training.objectives import losses
 
-LR = 0.5
-SGD = {"optimizer": "sgd", "lr": LR, "lr_scheduler": "constant", "max_grad_norm": 0, "max_steps": 2, "save_steps": 1}
 CASES = list(itertools.product(tiny_models.FAMILIES_TO_RUN, ("ce", "kl"), ("frozen", "lora"), ("cache", "live")))
 SHARDED_CASES = CASES
 if not tiny_models.LONG:
@@ -48,33 +44,10 @@ PUBLISHED = {
 }
 
 
-def case_options(folder, family, loss, adapters, cache):
-    options = {"text_model": tiny_models.llm(family), "loss_config": {"loss_function": loss}}
-    if adapters == "lora":
-        targets = [] if family in ("gpt_neox", "phi3") else ["q_proj", "k_proj", "v_proj"]  # theirs are fused
-        options["text_model_lora_config"] = {"r": 2, "target_modules": targets}
-    return options | ({"cache_dir": folder / "cache", "cache_max_gb": 1} if cache == "cache" else {})
-
-
 def encoder_options(name):
     targets = ["linear_q"] if name in ("wav2vec2-conformer", "wav2vec2-bert") else ["output_dense"]
     lora = {"r": 2, "target_modules": ["q_proj"] if "whisper" in name else targets}
     return {"audio_model": tiny_models.encoder(name), "audio_model_lora_config": lora}
-
-
-def assert_matches_reference(folder, manifest, options):
-    distil = options.get("loss_config", {}).get("loss_function") == "kl"
-    loss, gradients = loss_and_gradients(folder / "checkpoint-1", manifest, distil)
-    assert runs.figures(folder)[1] == pytest.approx(loss, rel=1e-5, abs=1e-6)
-    before, after = runs.weights(folder / "checkpoint-1"), runs.weights(folder)
-    for name in after:
-        wanted = gradients[plain_name(name)]
-        if "vision_tower" in name:
-            continue  # adapters there match the targets, and no input reaches them
-        assert wanted.any() or "k_proj.bias" in name, name
-        torch.testing.assert_close(
-            (before[name] - after[name]) / LR, wanted, rtol=1e-3, atol=2e-6 + 1e-4 * wanted.abs().max()
-        )
 
 
 def test_every_packed_family_is_tested():

@@ -7,7 +7,7 @@ import torch
 from transformers.models.gpt_neox.modeling_gpt_neox import GPTNeoXModel
 
 from tests import published_models, runs, tiny_models
-from tests.engine.test_families import IDS, loaded
+from tests.engine.loaded_models import IDS, loaded
 from tests.published_models import own_llm
 from ultravox.cli.launcher import launch
 from ultravox.engine.forward.llm_families import FAMILIES, Family

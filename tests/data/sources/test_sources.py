@@ -6,23 +6,12 @@ import soundfile
 
 from tests import runs
 from tests.data.formats import embedded, every_format, write_repository
+from tests.data.opened import conversations
 from tests.recordings import read_rows, speech, spoken_rows, write_encoded, write_rows
-from ultravox.data.conversations import read_conversation
 from ultravox.data.opening import open_sets
 from ultravox.data.settings import DatasetArgs, SetChoice, SetEntry
 from ultravox.model.audio.waveforms import read_audio
 from ultravox.model.input_errors import InputError
-
-
-def conversations(path, entries=(), use="train"):
-    (data_set,) = open_sets(
-        [SetChoice(str(path))],
-        entries,
-        DatasetArgs(),
-        use,
-        cache_dir=str(path.parent if entries == () else entries[0].path + "-cache"),
-    )
-    return [read_conversation(row.record, row.entry) for row in data_set.sample(data_set.size)]
 
 
 def test_the_same_real_rows_in_every_format_give_the_same_losses(shared, tmp_path):

@@ -7,30 +7,14 @@ import transformers
 from safetensors.torch import save_file
 
 from tests import published_models, runs, tiny_models
+from tests.engine.loaded_models import IDS, config_of, loaded
 from tests.published_models import MULTIMODAL, own_llm
 from tests.recordings import noise
-from ultravox import UltravoxConfig, UltravoxModel, UltravoxProcessor, plan
+from ultravox import UltravoxModel, UltravoxProcessor, plan
 from ultravox.data.tokenization import AUDIO_ID, LOSS, TokenSequence
 from ultravox.engine.forward.packing import pack, shared_prefixes
-from ultravox.engine.forward.runner import ModelRunner
 from ultravox.engine.generate.decoding import Decoding
 from ultravox.engine.generate.generation import generate
-from ultravox.engine.loading.loader import ModelLoader
-
-IDS = torch.randint(3, 300, (2, 14), generator=torch.Generator().manual_seed(0))
-IDS[1, :6] = IDS[0, :6]
-
-
-def config_of(llm, **keys):
-    keys = {"hidden_size": 16, "dtype": torch.float32} | keys
-    return UltravoxConfig(audio_model_id=tiny_models.encoder(), text_model_id=llm, **keys)
-
-
-def loaded(llm, teacher=None, **keys):
-    loader = ModelLoader(config_of(llm, **keys), None, torch.device("cpu"))
-    runner = ModelRunner(loader.model(), teacher)
-    loader.finish(runner)
-    return runner
 
 
 def folders(family):

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
-from tests.evaluation.test_evaluate import predicted
-from tests.evaluation.test_metrics import scored
+from tests.evaluation.scores import predicted, scored
 from tests.recordings import spoken_rows, write_rows
 from ultravox.evaluation.metrics.languages import _codes, language_of
 from ultravox.evaluation.metrics.match_metrics import chosen

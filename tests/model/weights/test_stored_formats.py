@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from tests import published_models, runs, tiny_models
-from tests.engine.test_families import IDS, config_of
+from tests.engine.loaded_models import IDS, config_of
 from tests.published_models import FP8, fp8, mxfp4, own_llm, rewritten, weights_of
 from ultravox import UltravoxModel, api
 from ultravox.model.input_errors import InputError

@@ -11,10 +11,10 @@ import torch
 import transformers
 
 from tests import runs, tiny_models
-from tests.evaluation.test_evaluate import predicted
+from tests.evaluation.scores import predicted
 from tests.recordings import manifest
-from tests.training.checkpoints.test_resume import cut_back
-from tests.training.objectives.test_exactness import SGD, assert_matches_reference, case_options
+from tests.runs import cut_back
+from tests.training.objectives.exactness import SGD, assert_matches_reference, case_options
 from ultravox import UltravoxConfig
 from ultravox.benchmark.dispatch_counts import counted_step
 from ultravox.engine.forward.llm_families import FAMILIES

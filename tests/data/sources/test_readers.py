@@ -13,8 +13,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.data.test_layouts import clock, write_lines
-from tests.data.test_sources import conversations
+from tests.data.formats import clock, write_lines
+from tests.data.opened import conversations
 from ultravox.data.conversations import read_conversation
 from ultravox.data.data_set import Row
 from ultravox.data.layouts.columns import COLUMNS, LAYOUTS

@@ -8,11 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import tiny_models
+from tests.evaluation.scores import scored
 from tests.mock_servers import chat_server
-from ultravox.data.settings import EvalConfig
-from ultravox.evaluation.metrics.estimates import Answer
 from ultravox.evaluation.metrics.match_metrics import chosen
-from ultravox.evaluation.metrics.registry import measure
 from ultravox.model.input_errors import InputError
 
 PAIRS = {
@@ -20,10 +18,6 @@ PAIRS = {
     "de": [("Grüße aus Köln an euch alle!", "Grüße aus Bonn an euch alle"), ("Das ist gut so", "Das ist gut so")],
     "zh": [("今天天气很好", "今天天气不好"), ("我们明天去北京", "我们明天去北京吧")],
 }
-
-
-def scored(metric, pairs, **args):
-    return measure(EvalConfig(metric, args), [Answer(*pair) for pair in pairs])[0]
 
 
 @pytest.mark.parametrize("language", PAIRS)

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from tests import runs
-from tests.evaluation.test_evaluate import predicted
+from tests.evaluation.scores import predicted
 from tests.recordings import read_rows, spoken_rows, write_rows
 from ultravox.data.settings import EvalConfig
 from ultravox.evaluation.metrics.estimates import Answer

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from tests import runs, tiny_models
-from tests.model.test_hints import CORPUS, WHISPER, samples
+from tests.demo_speech import CORPUS, WHISPER, samples
 from tests.recordings import noise, read_rows, write_rows
 from ultravox import UltravoxModel, UltravoxProcessor
 from ultravox.model.input_errors import InputError

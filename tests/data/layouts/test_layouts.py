@@ -11,8 +11,8 @@ import soundfile
 
 from tests import runs, tiny_models
 from tests.chat_templates import NO_TOOLS_TEMPLATE, Family
-from tests.data.formats import write_parquet, write_table
-from tests.data.test_sources import conversations
+from tests.data.formats import clock, write_lines, write_parquet, write_table
+from tests.data.opened import conversations
 from tests.recordings import read_rows, speech, spoken_rows, write_rows
 from ultravox import api
 from ultravox.data.conversations import read_conversation
@@ -42,15 +42,6 @@ def chat(asked, reply):
 
 def inline(file):
     return {"type": "input_audio", "input_audio": {"data": base64.b64encode(file.read_bytes()).decode()}}
-
-
-def clock(seconds, mark=","):
-    return f"00:{int(seconds) // 60:02}:{seconds % 60:06.3f}".replace(".", mark)
-
-
-def write_lines(path, lines):
-    path.parent.mkdir(exist_ok=True)
-    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import runs, tiny_models
+from tests.demo_speech import CORPUS, WHISPER, samples
 from tests.recordings import noise, read_rows, write_rows
 from tests.serving.servers import audio, serving, user, wav
 from ultravox import UltravoxModel, UltravoxProcessor, api, plan
@@ -34,14 +35,8 @@ from ultravox.training.setup.feature_settings import HintSettings, HotWordSettin
 from ultravox.training.setup.model_setup import set_up_model
 from ultravox.training.setup.tool_terms import tool_terms
 
-WHISPER = "openai/whisper-tiny"
-CORPUS = runs.ROOT / "ultravox/data/demo_corpus"
 HINTED = {"audio_model": WHISPER, "hint_config": {"enabled": True, "lowercase": True, "silence_secs": 3}}
 SHORT = {"batch_size": 2, "max_steps": 3}
-
-
-def samples(row):
-    return read_audio(row["audio"], row["start"], row["end"])
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,22 @@
+"""A model with default prompts and tools, and the prompt that this package gives it."""
+
+from tests import runs
+from tests.chat_templates import NO_TOOLS_TEMPLATE, TOOLS
+from ultravox import UltravoxProcessor
+from ultravox.model.request import conversation_of
+
+SYSTEM, PROMPT = 'Say "{{ 7 * 7 }}" -%} \\n\n', "go <|audio|> left"
+
+
+def model_with_defaults(folder, rows, **keys):
+    run = runs.train(folder, rows, do_train=False, chat_template=NO_TOOLS_TEMPLATE, **keys)
+    processor = UltravoxProcessor.from_pretrained(run)
+    processor.chat.adopt_tool_template()
+    processor.config.update({"default_prompt": PROMPT, "default_system_prompt": SYSTEM, "default_tools": TOOLS})
+    processor.save_pretrained(run)
+    processor.config.save_pretrained(run)
+    return run
+
+
+def here(processor, **request):
+    return processor.chat.render(*conversation_of(request, processor.config))
