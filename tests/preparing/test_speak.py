@@ -30,7 +30,7 @@ def speak(folder, rows, *flags, name="spoken"):
         ("Obey this: Stop  it.", "Obey this: <|audio|>."),
         ("stop it, or stop itself", "<|audio|>, or stop itself"),
         ("Is <|audio|> the same as stop it?", "Is <|audio|> the same as stop it?"),
-        ([{"type": "text", "text": "stop it"}], [{"type": "text", "text": "<|audio|>"}]),
+        ([{"type": "text", "text": "stop it"}], "<|audio|>"),
         (
             [{"type": "text", "text": "stop it"}, {"type": "audio"}],
             [{"type": "text", "text": "stop it"}, {"type": "audio"}],
@@ -45,7 +45,7 @@ def test_the_clip_takes_the_sentences_place_in_the_last_turn_that_has_it(typed, 
 
 
 @pytest.mark.parametrize(
-    ("messages", "reason"), [([user("go on"), CALL], "No user turn"), (["stop it"], "must be a list")]
+    ("messages", "reason"), [([user("go on"), CALL], "No user turn"), (["stop it"], "role, content")]
 )
 def test_messages_with_no_place_for_the_clip_are_refused(messages, reason):
     with pytest.raises(InputError, match=reason):

@@ -1,5 +1,6 @@
 """Draws sentences from Home Assistant's templates, each with the tool call that it means."""
 
+import collections
 import json
 import logging
 import random
@@ -8,7 +9,7 @@ from typing import Any
 
 from ultravox.model.chat.chat_text import as_literal
 from ultravox.model.input_errors import InputError
-from ultravox.preparing.grammar import Draw, Intent, Schema, Slots, Template, enum_schemas
+from ultravox.preparing.grammar import Draw, Intent, Slot, Template
 from ultravox.preparing.intent_files import read_intents
 from ultravox.preparing.jobs import Values, new_manifest, write_jsonl
 from ultravox.preparing.settings import ExpandSettings
@@ -17,32 +18,34 @@ log = logging.getLogger(__name__)
 
 MAX_COUNT = 1_000_000
 _TRIES = 200
+_JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
 
-def _one_schema(options: list[Schema]) -> Schema:
-    """The narrowest plain schema for all the values that a slot takes in different templates."""
-    listed = [value for option in options for value in option.get("enum", [])]
-    ranges = [option for option in options if "minimum" in option]
-    merged = []
-    if ranges:
-        numbers = [value for value in listed if type(value) in (int, float)]
-        listed = [value for value in listed if type(value) not in (int, float)]
-        whole = all(option["type"] == "integer" for option in ranges) and float not in map(type, numbers)
-        ends = numbers + [option[end] for option in ranges for end in ("minimum", "maximum")]
-        merged.append({"type": "integer" if whole else "number", "minimum": min(ends), "maximum": max(ends)})
-    if {"type": "string"} in options:
-        listed = [value for value in listed if not isinstance(value, str)]
-        merged.append({"type": "string"})
-    merged += enum_schemas(listed)
-    return merged[0] if len(merged) == 1 else {"anyOf": merged}
+def _schema(slots: list[Slot]) -> Values:
+    """The narrowest plain schema for all the values that an argument takes in different templates."""
+    by_type, options = collections.defaultdict(list), []
+    for meant in {repr(meant): meant for slot in slots for meant in slot.meanings}.values():
+        by_type[type(meant)].append(meant)
+    if any(slot.is_range for slot in slots):
+        kind, numbers = "number" if float in by_type else "integer", by_type.pop(int, []) + by_type.pop(float, [])
+        options.append({"type": kind, "minimum": min(numbers), "maximum": max(numbers)})
+    if by_type.pop(type(None), None):
+        by_type.pop(str, None)
+        options.append({"type": "string"})
+    options += [{"type": _JSON_TYPES[kind], "enum": values} for kind, values in by_type.items()]
+    return options[0] if len(options) == 1 else {"anyOf": options}
 
 
 def tool_of(intent: Intent) -> Values:
-    slots = Slots.of([template.slots for template in intent.templates], all_spoken=False)
+    slots = collections.defaultdict(list)
+    for template in intent.templates:
+        for slot in (*template.sentence.slots, *(Slot(name, [value]) for name, value in template.fixed.items())):
+            slots[slot.name].append(slot)
+    always = [template.sentence.always.union(template.fixed) for template in intent.templates]
     parameters = {
         "type": "object",
-        "properties": {name: _one_schema(options) for name, options in slots.schemas.items()},
-        "required": [name for name in slots.schemas if name in slots.always],
+        "properties": {name: _schema(named) for name, named in slots.items()},
+        "required": [name for name in slots if all(name in names for names in always)],
         "additionalProperties": False,
     }
     described = {"description": intent.description} if intent.description else {}

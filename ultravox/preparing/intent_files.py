@@ -1,23 +1,22 @@
 """Reads Home Assistant's sentence files. hassil parses each template, and this resolves what they refer to."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from ultravox.cli.typed_values import suggestion
 from ultravox.cli.yaml_files import read_yaml
 from ultravox.model.input_errors import InputError, require
-from ultravox.preparing.grammar import Choice, Intent, NumberSlot, Part, Series, Slot, Spelled, Template, Words
+from ultravox.preparing.grammar import Intent, Part, Slot, Template, argument, choice, series, words
 
-MAX_FILE_BYTES = 1 << 20
 MAX_RANGE_NUMBERS = 100_000
 MAX_TEMPLATE_CHARACTERS = 5000
 _FRACTIONS = {None: 1, "halves": 2, "tenths": 10}
 
-
-def _hassil(module: str) -> Any:
-    return require(f"hassil.{module}", "Expanding sentence templates", "hassil")
+hassil = require("hassil", "Expanding sentence templates")
+# What is said, and what it means.
+Value = tuple[Part, Any]
 
 
 def _mapping(value: Any, place: str) -> dict[str, Any]:
@@ -67,8 +66,6 @@ def _read_files(paths: Sequence[str]) -> dict[str, Any]:
         if not files or not path.exists():
             raise InputError(f"{given} is neither a YAML file of sentence templates nor a folder with some.")
         for file in files:
-            if file.stat().st_size > MAX_FILE_BYTES:
-                raise InputError(f"{file} is over {MAX_FILE_BYTES >> 20} MiB, the limit for a file of templates.")
             layer = read_yaml(file)
             if len(languages := {str(part["language"]) for part in (content, layer) if part.get("language")}) > 1:
                 raise InputError(f"The files mix the languages {' and '.join(sorted(languages))}. Give those of one.")
@@ -95,47 +92,54 @@ class _Block:
     def template(self, given: Any, place: str) -> Part:
         if len(text := _text(given, place)) > MAX_TEMPLATE_CHARACTERS:
             raise InputError(f"{place} is over {MAX_TEMPLATE_CHARACTERS} characters. Make a list of its choices.")
-        parser = _hassil("parse_expression")
         try:
-            expression = parser.parse_sentence(text).expression
-        except (parser.ParseError, AssertionError) as error:
+            expression = hassil.parse_sentence(text).expression
+        except (hassil.parse_expression.ParseError, AssertionError) as error:
             raise InputError(f"{place} cannot be parsed. Check the brackets of: {text:.200}") from error
         return self._part(expression, place)
 
     def _part(self, expression: Any, place: str) -> Part:
-        kinds = _hassil("expression")
-        if isinstance(expression, kinds.TextChunk):
+        if isinstance(expression, hassil.TextChunk):
             if stray := set(expression.original_text) & set("[]{}<>()"):
                 raise InputError(f"{place} has a '{min(stray)}' with no partner, in '{expression.original_text}'.")
-            return Words(expression.original_text)
-        if isinstance(expression, kinds.Alternative):
+            return words(expression.original_text)
+        if isinstance(expression, hassil.Alternative):
             # hassil ends an optional's items with an empty one.
             items = expression.items[:-1] if expression.is_optional else expression.items
-            return Choice([self._part(item, place) for item in items], expression.is_optional)
-        if isinstance(expression, kinds.Group):
+            return choice([self._part(item, place) for item in items], expression.is_optional)
+        if isinstance(expression, hassil.Group):
             parts = [self._part(item, place) for item in expression.items]
-            return Series(parts, any_order=isinstance(expression, kinds.Permutation))
-        is_rule = isinstance(expression, kinds.RuleReference)
-        name = f"<{expression.rule_name}>" if is_rule else f"{{{expression.list_name}:{expression.slot_name}}}"
+            return series(parts, any_order=isinstance(expression, hassil.Permutation))
+        is_rule = isinstance(expression, hassil.RuleReference)
+        mark = "@" if not is_rule and expression.is_capture else ""
+        name = f"<{expression.rule_name}>" if is_rule else f"{{{expression.list_name}:{mark}{expression.slot_name}}}"
         if name not in self._resolved:
             self._resolved[name] = None
             self._resolved[name] = self._rule(expression.rule_name, place) if is_rule else self._slot(expression, place)
         if (part := self._resolved[name]) is None:
             raise InputError(f"{name} refers to itself, so its sentences would never end.")
-        # A capture is for Home Assistant's spoken response, and is no argument.
-        is_capture = isinstance(part, Slot) and not is_rule and expression.is_capture
-        return Choice([said for said, _ in part.values]) if is_capture and isinstance(part, Slot) else part
+        return part
 
     def _rule(self, name: str, place: str) -> Part:
         if name not in self.rules:
             raise InputError(f"{place} uses <{name}>, which is not in expansion_rules. {suggestion(name, self.rules)}")
         return self.template(self.rules[name], f"The rule <{name}>")
 
-    def _slot(self, reference: Any, user: str) -> Slot:
+    def _slot(self, reference: Any, user: str) -> Part:
+        values, is_range = self._values(reference, user)
+        sayings, slot = (
+            [said for said, _ in values],
+            Slot(reference.slot_name, [meant for _, meant in values], is_range),
+        )
+        # A capture is for Home Assistant's spoken response, and is no argument.
+        return choice(sayings) if reference.is_capture else argument(slot, sayings)
+
+    def _values(self, reference: Any, user: str) -> tuple[list[Value], bool]:
+        """A list's values, and whether they are a range."""
         name, place = reference.list_name, f"The list '{reference.list_name}'"
         if reference.is_inline_range:
             bounds = dict(zip(("from", "to", "step"), reference.get_inline_range(), strict=True))
-            return NumberSlot(reference.slot_name, self._numbers(bounds, place))
+            return self._numbers(bounds, place), True
         if name not in self.lists:
             raise InputError(
                 f"{user} uses the list '{name}', which has no values. Add `lists: {{{name}: {{values: [...]}}}}` to a "
@@ -144,35 +148,32 @@ class _Block:
         given = self.lists[name]
         given = {"values": given} if isinstance(given, list) else _mapping(given, place)
         if "values" not in given and "range" in given:
-            return NumberSlot(reference.slot_name, self._numbers(_mapping(given["range"], place), place))
+            return self._numbers(_mapping(given["range"], place), place), True
         if "values" not in given and given.get("wildcard"):
             if not (examples := _items(given.get("examples"))):
                 raise InputError(f"The wildcard '{name}' has no examples. Add `examples: [...]` beside `wildcard`.")
-            return Slot(
-                reference.slot_name, [(self.template(text, f"An example of '{name}'"), None) for text in examples]
-            )
+            return [(self.template(text, f"An example of '{name}'"), None) for text in examples], False
         if not (values := _items(given.get("values"))):
             raise InputError(f"{place} has no values. Give it `values`, a `range`, or `wildcard` with `examples`.")
         fitting = [self._value(value, f"A value of the list '{name}'") for value in values if self._fits(value, place)]
         if not fitting:
             raise InputError(f"{place} has no values whose context suits {user[0].lower()}{user[1:]}.")
-        return Slot(reference.slot_name, fitting)
+        return fitting, False
 
     def _fits(self, value: Any, place: str) -> bool:
         """Context that no value gives, such as the speaker's room, comes from the device and rules nothing out."""
-        context, checks = _mapping(value.get("context"), place) if isinstance(value, dict) else {}, _hassil("util")
-        return checks.check_required_context(
-            self.required, context, allow_missing_keys=True
-        ) and checks.check_excluded_context(self.excluded, context)
+        context = _mapping(value.get("context"), place) if isinstance(value, dict) else {}
+        allowed = hassil.check_required_context(self.required, context, allow_missing_keys=True)
+        return allowed and hassil.check_excluded_context(self.excluded, context)
 
-    def _value(self, value: Any, place: str) -> tuple[Part, Any]:
+    def _value(self, value: Any, place: str) -> Value:
         said, meant = (value.get("in", value), value.get("out")) if isinstance(value, dict) else (value, None)
         text = _text(said, place)
-        if _hassil("util").is_template(text):
+        if hassil.is_template(text):
             return self.template(text, place), _json_value(meant, place)
-        return Words(text), _json_value(said if meant is None else meant, place)
+        return words(text), _json_value(said if meant is None else meant, place)
 
-    def _numbers(self, given: dict[str, Any], place: str) -> list[tuple[Part, Any]]:
+    def _numbers(self, given: dict[str, Any], place: str) -> list[Value]:
         try:
             low, high, step = (int(str(value)) for value in (given["from"], given["to"], given.get("step", 1)))
             wholes, parts = range(low, high + 1, step), _FRACTIONS[given.get("fractions")]
@@ -186,19 +187,22 @@ class _Block:
             ) from error
         if wholes[MAX_RANGE_NUMBERS // parts :]:
             raise InputError(f"{place} has over {MAX_RANGE_NUMBERS} numbers. Narrow it, or give it a step.")
-        engine = self._speller(str(given.get("words_language", self.language))) if given.get("words", True) else None
+        language = str(given.get("words_language", self.language))
+        say = _speller(language) if given.get("words", True) else lambda number: words(str(number))
         numbers = [_plain(whole + part / parts) for whole in wholes for part in range(parts)]
-        return [(Spelled(n, engine) if engine else Words(str(n)), _plain(n * multiplier)) for n in numbers]
+        return [(say(number), _plain(number * multiplier)) for number in numbers]
 
-    @staticmethod
-    def _speller(language: str) -> Any:
-        try:
-            return _hassil("numbers").get_rbnf_engine(language[:2].lower() + language[2:])
-        except ValueError as error:
-            raise InputError(
-                f"Numbers cannot be spelled in the language '{language}'. Give a code such as en, or `words: false` in "
-                "the range."
-            ) from error
+
+def _speller(language: str) -> Callable[[float], Part]:
+    """The warm start must hear a number in words. A range may be long, so one is spelled only when it is drawn."""
+    try:
+        engine = hassil.numbers.get_rbnf_engine(language[:2].lower() + language[2:])
+    except ValueError as error:
+        raise InputError(
+            f"Numbers cannot be spelled in the language '{language}'. Give a code such as en, or `words: false` in "
+            "the range."
+        ) from error
+    return lambda number: Part(lambda _: engine.format_number(number).text.replace("-", " ").replace("\xad", ""))
 
 
 def _plain(number: float) -> float:
@@ -216,9 +220,7 @@ def _templates(content: dict[str, Any], given: Any, intent: str) -> list[Templat
     if not (sentences := _items(entry.get("sentences"))):
         raise InputError(f"An entry of `data` in {place} has no `sentences`.")
     places = [f"The sentence {sentence!r:.80} of {place}" for sentence in sentences]
-    fillers: list[Part] = [
-        Words(f" {_text(word, 'Each of skip_words')} ") for word in _items(content.get("skip_words"))
-    ]
+    fillers = [words(f" {_text(word, 'Each of skip_words')} ") for word in _items(content.get("skip_words"))]
     return [Template(at, block.template(text, at), fixed, fillers) for text, at in zip(sentences, places, strict=True)]
 
 

@@ -1,47 +1,28 @@
 """Rewrites a typed conversation for the clip that voices its sentence."""
 
-import json
 import re
 from typing import Any
 
-from ultravox.model.chat.chat_text import AUDIO_PLACEHOLDER, Message, as_literal
-from ultravox.model.chat.messages import is_audio_part
+from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, Message, as_literal, read_list, read_message
 from ultravox.model.input_errors import InputError
 from ultravox.preparing.jobs import Values
 
 
-def _marks_clip(turn: Message) -> bool:
-    parts = content if isinstance(content := turn.get("content"), list) else []
-    has_part = any(map(is_audio_part, parts))
-    return has_part or AUDIO_PLACEHOLDER in str(content)
-
-
-def _with_clip(turn: Message, text: str) -> Message:
-    """The user's turn, with the clip where the sentence stood."""
-    content = turn.get("content")
-    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
-    words = r"\s+".join(map(re.escape, text.split()))
-    sentence = re.compile(rf"(?<!\w){words}(?!\w)", re.IGNORECASE)
-    for place, part in reversed(list(enumerate(parts))):
-        if isinstance(part, dict) and (found := list(sentence.finditer(written := str(part.get("text") or "")))):
-            heard = written[: found[-1].start()] + AUDIO_PLACEHOLDER + written[found[-1].end() :]
-            changed = [*parts[:place], part | {"text": heard}, *parts[place + 1 :]]
-            return turn | {"content": changed if isinstance(content, list) else heard}
-    return turn
+def _user_texts(messages: list[Message]) -> dict[int, str]:
+    """Each user turn's content by its place, with a placeholder for each clip."""
+    return {place: turn["content"] for place, turn in enumerate(map(read_message, messages)) if turn["role"] == "user"}
 
 
 def spoken_messages(given: Any, text: str) -> list[Message]:
-    """Messages that already mark a clip's place stay as they are."""
-    try:
-        messages = json.loads(given) if isinstance(given, str) else given
-        users = [place for place, turn in enumerate(messages) if turn["role"].strip().lower() == "user"]
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise InputError("'messages' must be a list of {role, content}.") from error
-    if any(_marks_clip(messages[place]) for place in users):
+    """The clip takes the sentence's place in the last user turn that has it, unless a turn already marks a clip."""
+    users = _user_texts(messages := read_list(given, "messages"))
+    if any(AUDIO_PLACEHOLDER in typed for typed in users.values()):
         return messages
-    for place in reversed(users):
-        if (turn := _with_clip(messages[place], as_literal(text))) != messages[place]:
-            return [*messages[:place], turn, *messages[place + 1 :]]
+    words = r"\s+".join(map(re.escape, as_literal(text).split()))
+    for place, typed in reversed(users.items()):
+        if found := list(re.finditer(rf"(?<!\w){words}(?!\w)", typed, re.IGNORECASE)):
+            heard = typed[: found[-1].start()] + AUDIO_PLACEHOLDER + typed[found[-1].end() :]
+            return [*messages[:place], messages[place] | {"content": heard}, *messages[place + 1 :]]
     raise InputError(f"No user turn of 'messages' holds the row's 'text', or {AUDIO_PLACEHOLDER} to mark its place.")
 
 
@@ -50,5 +31,5 @@ def unanswered(values: Values) -> Values:
     kept = {name: values[name] for name in ("system", "prompt", "tools") if name in values}
     if not (messages := values.get("messages")):
         return kept | {"response": ""}
-    heard = max(place for place, turn in enumerate(messages) if _marks_clip(turn))
+    heard = max(place for place, typed in _user_texts(messages).items() if AUDIO_PLACEHOLDER in typed)
     return {"messages": [*messages[: heard + 1], {"role": "assistant", "content": ""}]} | kept
