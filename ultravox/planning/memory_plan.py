@@ -1,11 +1,11 @@
 """Estimates a run's peak memory per device, and finds the smallest change that makes it fit."""
 
-import dataclasses
+import itertools
 import math
 import os
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -37,6 +37,15 @@ _RUNTIME_BYTES = {"cpu": 0.62e9, "cuda": 1.5e9}
 _FRAGMENTATION = {"cpu": 1.5, "cuda": 1.1}
 _OPTIMIZER_STATES = {"sgd": 0, "adafactor": 0, "adagrad": 1, "rmsprop": 1}
 _MAX_PROCESSES = 1024
+# What asks for a change in each field of a layout.
+_FLAGS = {
+    "dtype_bytes": "--data_type bfloat16",
+    "quantization": "--quantization_config.mode nf4",
+    "shard_size": "--use_fsdp --fsdp_shard_size {}",
+    "processes": "--num_processes {}",
+    "checkpointing": "--gradient_checkpointing",
+    "max_batch_tokens": "--max_batch_tokens {}",
+}
 
 
 @dataclass(frozen=True)
@@ -193,43 +202,27 @@ class MemoryPlan:
         saved = sum(tensor.numel() * tensor.element_size() for tensor in self.model.state_dict().values())
         return saved, saved + 4 * self.trained * _OPTIMIZER_STATES.get(self.settings.optimizer, 2)
 
-    def _changes(self, layout: Layout) -> Iterator[tuple[list[str], Layout]]:
+    def _changes(self, layout: Layout) -> Iterator[Layout]:
         """Changes from the least to the most intrusive: first those that leave the result as it is."""
-        bases: list[tuple[list[str], Layout]] = [([], layout)]
-        if layout.shard_size < layout.processes:
-            flags = ["--use_fsdp", f"--fsdp_shard_size {layout.processes}"]
-            bases.append((flags, dataclasses.replace(layout, shard_size=layout.processes)))
-        if layout.dtype_bytes == 4:
-            bases.append(([*bases[-1][0], "--data_type bfloat16"], dataclasses.replace(bases[-1][1], dtype_bytes=2)))
-        flags, last = bases[-1]
+        sharded = replace(layout, shard_size=layout.processes)
+        bases = [layout, sharded, halved := replace(sharded, dtype_bytes=2)]
         if self.linear_sizes and not (layout.quantization or self.settings.text_model_lora_config.unfreeze_layers):
             nf4 = QuantizationSettings(NF4)
             nf4.check()
-            bases.append(
-                ([*flags, "--quantization_config.mode nf4"], dataclasses.replace(last, quantization=nf4.stored()))
-            )
-        flags, processes = [flag for flag in flags if "fsdp" not in flag], 2 * layout.processes
-        while processes <= _MAX_PROCESSES:
-            more = ["--use_fsdp", f"--num_processes {processes}", f"--fsdp_shard_size {processes}"]
-            bases.append(([*flags, *more], dataclasses.replace(last, processes=processes, shard_size=processes)))
-            processes *= 2
+            bases.append(replace(halved, quantization=nf4.stored()))
+        while (processes := 2 * bases[-1].processes) <= _MAX_PROCESSES:
+            bases.append(replace(halved, processes=processes, shard_size=processes))
         one_row, now = self.row_tokens + _PROMPT_TOKENS, self.pass_rows(layout) * self.row_tokens + _PROMPT_TOKENS
-        limits = [2**power for power in range(20, 5, -1) if one_row <= 2**power < now]
-        for flags, base in bases:
-            for checkpointing in {False: (False, True), True: (True,)}[layout.checkpointing]:
-                recompute = ["--gradient_checkpointing"] if checkpointing != layout.checkpointing else []
-                changed = dataclasses.replace(base, checkpointing=checkpointing)
-                yield [*flags, *recompute], changed
-                for limit in limits:
-                    yield (
-                        [*flags, *recompute, f"--max_batch_tokens {limit}"],
-                        dataclasses.replace(changed, max_batch_tokens=limit),
-                    )
+        limits = [layout.max_batch_tokens, *(2**power for power in range(20, 5, -1) if one_row <= 2**power < now)]
+        for base, checkpointing, limit in itertools.product(bases, (layout.checkpointing, True), limits):
+            yield replace(base, checkpointing=checkpointing, max_batch_tokens=limit)
 
     def advice(self, layout: Layout, budget: float) -> str:
-        for flags, changed in self._changes(layout):
-            if flags and self.total(changed) <= budget:
-                return f"The smallest change that should fit ({self.total(changed) / 1e9:.1f} GB): {' '.join(flags)}"
+        for changed in self._changes(layout):
+            if changed != layout and (total := self.total(changed)) <= budget:
+                old, new = vars(layout), vars(changed)
+                flags = " ".join(flag.format(new[key]) for key, flag in _FLAGS.items() if new[key] != old[key])
+                return f"The smallest change that should fit ({total / 1e9:.1f} GB): {flags}"
         return "No setting makes it fit: choose a smaller text_model, shorter clips, or a device with more memory."
 
 
