@@ -8,7 +8,6 @@ from tests import runs, tiny_models
 from tests.mock_servers import chat_server, serving
 from tests.recordings import manifest, read_rows, speech, spoken_rows, write_rows
 from ultravox import prepare
-from ultravox.evaluation.references import text_models
 from ultravox.model.audio.waveforms import read_audio
 from ultravox.model.input_errors import InputError
 
@@ -104,7 +103,6 @@ def test_respond_stores_its_prompt_and_is_the_same_in_any_batch(varied_rows, tmp
 
 
 def test_respond_retries_a_server_and_continues_after_it_fails(rows, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_models, "RETRY_WAITS_SECONDS", (0,))
     monkeypatch.setenv("OPENAI_API_KEY", "secret")
     asked, statuses = [], {3: 503, 7: 401}
 
@@ -129,8 +127,7 @@ def test_respond_retries_a_server_and_continues_after_it_fails(rows, tmp_path, m
     assert [path.name for path in tmp_path.iterdir()] == ["out.jsonl"]
 
 
-def test_respond_retries_a_cut_off_answer_and_drops_an_earlier_cut_mark(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_models, "RETRY_WAITS_SECONDS", (0,))
+def test_respond_retries_a_cut_off_answer_and_drops_an_earlier_cut_mark(tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [spoken_rows(tmp_path, 1)[0] | {"response_was_cut": True}])
     whole = json.dumps({"choices": [{"message": {"content": "yes"}}]}).encode()
     bodies = iter([whole[:9], whole])

@@ -12,7 +12,7 @@ from tests.exports import exported, logits
 from tests.recordings import read_rows
 from ultravox import export
 from ultravox.model.input_errors import InputError
-from ultravox.runtime.durable_files import open_locked
+from ultravox.runtime.durable_files import locked
 from ultravox.training.setup.demo import CORPUS
 
 
@@ -118,7 +118,7 @@ def test_a_model_that_a_format_cannot_hold_is_refused(options, flags, message, r
 def test_a_second_export_leaves_the_first_ones_work_alone(overfitted, tmp_path):
     (tmp_path / "out.partial").mkdir()
     (tmp_path / "out.partial/half").touch()
-    with open_locked(tmp_path / "out.partial-lock"), pytest.raises(InputError, match="Another command is writing"):
+    with locked(tmp_path / "out.partial-lock"), pytest.raises(InputError, match="Another command is using"):
         exported(tmp_path / "out", overfitted[0])
     assert (tmp_path / "out.partial/half").exists()
     assert not (exported(tmp_path / "out", overfitted[0]) / "half").exists()

@@ -29,15 +29,12 @@ log = logging.getLogger(__name__)
 
 Values = dict[str, Any]
 _STANDARD_COLUMNS = ("text", "system", "prompt", "response", "messages", "tools", "hot_words", "duration")
+_COUNTS = ("batch_size", "max_tokens", "rows_per_shard", "max_samples")
 _SPAN_COLUMNS = ("start", "end", "channel")
 
 
 def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
-    try:
-        write_atomically(path, (json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
-    except InputError:  # from making a row
-        remove(path.with_name(path.name + PARTIAL_SUFFIX))
-        raise
+    write_atomically(path, (json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
 
 def new_manifest(output: str) -> Path:
@@ -91,11 +88,7 @@ class Job:
     def __init__(self, settings: TaskSettings, into_folder: bool = False) -> None:
         if not (settings.input and settings.output):
             raise InputError("Give --input and --output.")
-        at_least(
-            1,
-            settings,
-            *(key for key in ("batch_size", "max_tokens", "rows_per_shard", "max_samples") if hasattr(settings, key)),
-        )
+        at_least(1, settings, *(key for key in _COUNTS if hasattr(settings, key)))
         self.settings, self.output = settings, Path(settings.output).expanduser().absolute()
         self.folder = self.output if into_folder else self.output.parent
         self._journal_path = (self.output / "work" if into_folder else self.output).with_suffix(

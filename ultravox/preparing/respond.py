@@ -8,7 +8,7 @@ from ultravox.data.conversations import Conversation, read_whole_conversation
 from ultravox.data.data_set import Row
 from ultravox.data.settings import SetEntry
 from ultravox.data.sources.records import Record
-from ultravox.evaluation.references.text_models import Chat, open_text_model
+from ultravox.evaluation.references.text_models import Chat, LocalModel, ServerModel
 from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, in_openai_form
 from ultravox.model.chat.reply_reading import Reply
 from ultravox.model.input_errors import InputError
@@ -50,7 +50,8 @@ def run(settings: RespondSettings) -> None:
         raise InputError("Give --model: the LLM that you will train with.")
     prompt, job = _prompt(settings), Job(settings)
     tune_allocator()
-    model = open_text_model(settings.model, settings.server_url, settings.device, settings.data_type)
+    url = settings.server_url
+    model = ServerModel(url, settings.model) if url else LocalModel(settings.model, settings.device, settings.data_type)
 
     def read(row: Row, index: int) -> tuple[Values, Chat]:
         values = plain_columns(row)

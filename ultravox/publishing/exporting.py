@@ -25,7 +25,7 @@ from ultravox.publishing.remedies import remedy
 from ultravox.publishing.self_check import SelfCheck, tell_result, warn_of_rounding
 from ultravox.publishing.serving_commands import request_command, server_command
 from ultravox.publishing.settings import ExportSettings
-from ultravox.runtime.durable_files import PARTIAL_SUFFIX, explained_write_errors, flush_to_disk, open_locked, remove
+from ultravox.runtime.durable_files import PARTIAL_SUFFIX, explained_write_errors, flush_to_disk, locked, remove
 from ultravox.training.setup.quantization import check_quantizable
 
 log = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ def export(settings: ExportSettings) -> None:
         partial = target.with_name(target.name + PARTIAL_SUFFIX)
         # Only with the lock is a partial folder known to be a killed export's.
         lock = partial.with_name(partial.name + "-lock")
-        stack.enter_context(open_locked(lock))
+        stack.enter_context(locked(lock))
         stack.callback(remove, lock)
         remove(partial)
         stack.callback(remove, partial)

@@ -1,12 +1,12 @@
 """Writes that survive a kill or a power cut: a file or folder is whole or absent."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+
+import filelock
 
 from ultravox.model.input_errors import InputError
 
@@ -40,17 +40,13 @@ def write_atomically(path: Path, text: str | Iterable[str]) -> None:
         partial.replace(path)
 
 
-def open_locked(path: Path) -> BinaryIO:
-    """For reading and appending. No other command can open it so until it is closed, or this process dies."""
-    with explained_write_errors(path, discard=False):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("a+b")
+def locked(path: Path, wait_seconds: float = 0) -> filelock.AcquireReturnProxy:
+    """No other command gets this lock until its block ends, or this process dies. The file keeps its content."""
+    make_output_folder(path.parent)
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError as error:
-        file.close()
-        raise InputError(f"Another command is writing {path}. Wait for it, or choose another output.") from error
-    return file
+        return filelock.FileLock(path).acquire(wait_seconds)
+    except filelock.Timeout as error:
+        raise InputError(f"Another command is using {path}. Wait for it, or choose another output.") from error
 
 
 def remove(path: Path) -> None:
@@ -69,15 +65,11 @@ def explained_write_errors(partial: Path, discard: bool = True) -> Iterator[None
         # The tokenizer's and torch's writers raise their own types, with the system's reason only in the text.
         reasons = ("No space left on device", "Disk quota exceeded", "File too large", "file write failed")
         reason = next((reason for reason in reasons if reason in str(error)), getattr(error, "strerror", None))
-        if reason is None:
-            raise
-        if isinstance(error, InputError):  # already explained, for a part of this
-            if discard:
-                remove(partial)
-            raise
         free_gb = shutil.disk_usage(next(folder for folder in partial.parents if folder.exists())).free / 1e9
         if discard:
             remove(partial)
+        if reason is None or isinstance(error, InputError):  # which is already explained
+            raise
         raise InputError(
             f"Cannot write {str(partial).removesuffix(PARTIAL_SUFFIX)}: {reason} ({free_gb:.2f} GB free). "
             "What was saved before is whole. Make room, then run the command again (train with --resume)."

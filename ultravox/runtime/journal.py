@@ -5,12 +5,12 @@ import json
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from tqdm import tqdm
 
 from ultravox.model.input_errors import InputError
-from ultravox.runtime.durable_files import explained_write_errors, open_locked
+from ultravox.runtime.durable_files import explained_write_errors, locked
 
 log = logging.getLogger(__name__)
 
@@ -18,15 +18,13 @@ log = logging.getLogger(__name__)
 class Journal:
     """A line for the job's `identity`, then a line for each batch's result."""
 
-    def __init__(self, path: Path, identity: Any) -> None:
-        self.path, self.batches_done = path, 0
+    def __init__(self, file: BinaryIO, identity: Any) -> None:
+        self._file, self.path = file, Path(file.name)
         header = json.dumps(identity, sort_keys=True, default=str).encode() + b"\n"
-        self._file = open_locked(path)
         self._file.seek(0)
         first, *sizes = [self._file.readline(), *(len(line) for line in self._file if line.endswith(b"\n"))]
         if first != header and sizes:
-            self._file.close()
-            raise InputError(f"{path} is unfinished work on other input or options. Restore them, or delete it.")
+            raise InputError(f"{self.path} is unfinished work on other input or options. Restore them, or delete it.")
         # A kill may have cut the last line.
         self._file.truncate(len(header) + sum(sizes) if first == header else 0)
         if first != header:
@@ -56,14 +54,12 @@ class Journal:
                 self.add(work(batch))
                 bar.update(len(batch))
 
-    def close(self) -> None:
-        self._file.close()
-
 
 @contextlib.contextmanager
 def journal(path: Path, identity: Any) -> Iterator[Journal]:
     """The journal is deleted once the block has ended without an error."""
-    with contextlib.closing(Journal(path, identity)) as opened:
+    with locked(path), path.open("a+b") as file:
+        opened = Journal(file, identity)
         try:
             yield opened
         except BaseException:

@@ -4,6 +4,7 @@ import itertools
 import json
 
 import jiwer
+import langcodes
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,7 +13,7 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from tests.evaluation.scores import predicted, scored
 from tests.recordings import spoken_rows, write_rows
-from ultravox.evaluation.metrics.languages import _codes, language_of
+from ultravox.evaluation.metrics.languages import language_of
 from ultravox.evaluation.metrics.match_metrics import chosen
 from ultravox.evaluation.metrics.normalisers import as_transcripts
 
@@ -54,7 +55,10 @@ def test_bleus_tokenizer_can_be_named():
 
 
 def test_every_language_of_whisper_has_its_three_letter_code():
-    assert {code for long, code in _codes().items() if len(long) == 3} | {"haw", "yue"} == set(LANGUAGES)
+    for code, name in LANGUAGES.items():
+        spellings = (code, langcodes.get(code).to_alpha3(), langcodes.get(code).to_alpha3("B"), name.split()[0])
+        assert {language_of({"lang_id": spelling}) for spelling in spellings} == {code}
+    assert [language_of({"lang_id": name}) for name in ("cmn_Hans", "arb", "nob", "swh")] == ["zh", "ar", "no", "sw"]
     assert [language_of({"lang_id": name}) for name in ("eng", "ger", "pt_BR", "kab", " ")] == [
         "en",
         "de",

@@ -36,7 +36,7 @@ def running(rows, tmp_path):
 
 
 def test_a_second_run_is_refused_and_sigterm_saves_the_last_step(running, rows, tmp_path):
-    with pytest.raises(InputError, match="Another run is using"):
+    with pytest.raises(InputError, match="Another command is using"):
         runs.train(tmp_path / "run", rows, resume=True)
     os.killpg(running.pid, signal.SIGTERM)
     assert running.wait(60) == 143

@@ -73,9 +73,7 @@ def _verdict(reply: Reply) -> str | None:
 
 def judge(_name: str, answers: list[Answer], args: dict[str, Any]) -> Measurement:
     url, criterion = args.get("server_url"), args.get("criterion") or _CRITERION
-    model = (
-        ServerModel(url, args["model"], args.get("options")) if url else LocalModel.load(args["model"], "auto", "auto")
-    )
+    model = ServerModel(url, args["model"], args.get("options")) if url else LocalModel(args["model"])
     max_tokens = args.get("max_tokens") or (_SERVER_TOKENS if url else _LOCAL_TOKENS)
     verdicts: list[str | None] = []
     for start in range(0, len(answers), _BATCH_SIZE):

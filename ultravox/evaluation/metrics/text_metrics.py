@@ -19,7 +19,7 @@ from ultravox.evaluation.metrics.normalisers import as_transcripts, lowered, tra
 from ultravox.model.input_errors import require
 
 
-def _edits(align: Callable[[str, str], Any], pairs: Sequence[tuple[str, str]]) -> np.ndarray:
+def _edits(align: Callable[..., Any], pairs: Sequence[Sequence[str]]) -> np.ndarray:
     """Each pair's errors, and the length of its reference."""
     edits = (align(*pair) for pair in pairs)
     return np.array(
@@ -40,15 +40,9 @@ def error_rate(name: str, answers: list[Answer], args: dict[str, Any]) -> Measur
     jiwer, language = require("jiwer", "Scoring"), language_of(args)
     normal = [as_transcripts(answer.reference, answer.prediction, language) for answer in answers]
     raw = [lowered([answer.reference, answer.prediction], language) for answer in answers]
-    if name == "wer":
-        align, pairs = jiwer.process_words, [(_words(a, language), _words(b, language)) for a, b in normal]
-        raw_pairs = [(_words(a, language), _words(b, language)) for a, b in raw]
-    else:
-        align, pairs = (
-            jiwer.process_characters,
-            [(_characters(a, language), _characters(b, language)) for a, b in normal],
-        )
-        raw_pairs = [(" ".join(a.split()), " ".join(b.split())) for a, b in raw]
+    align, units = (jiwer.process_words, _words) if name == "wer" else (jiwer.process_characters, _characters)
+    pairs = [(units(a, language), units(b, language)) for a, b in normal]
+    raw_pairs = [[_words(text, language) if name == "wer" else " ".join(text.split()) for text in pair] for pair in raw]
     counts, described = _edits(align, pairs), transcript_normaliser_name(language)
     if name == "wer" and language in UNSPACED_LANGUAGES:
         described += ", with each character a word"

@@ -1,12 +1,8 @@
 """An LLM that reads text in place of audio: a local one, or one behind an OpenAI-compatible server."""
 
-import http.client
 import json
 import logging
 import os
-import time
-import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,15 +14,14 @@ from torch.nn.utils.rnn import pad_sequence
 from ultravox.model.chat.chat_text import ChatText
 from ultravox.model.chat.messages import Message, in_openai_form, read_message, with_transcripts, without_breaks
 from ultravox.model.chat.reply_reading import Prompt, Reply, ReplyReader
-from ultravox.model.input_errors import InputError
+from ultravox.model.input_errors import InputError, require
 from ultravox.model.weights.backbones import Backbone
 from ultravox.model.weights.model_files import read_backbone_config
 from ultravox.runtime.hardware import choose_device, choose_dtype
 
 log = logging.getLogger(__name__)
 
-RETRY_WAITS_SECONDS = (1, 4, 16)
-_TIMEOUT_SECONDS = 600
+RETRIES = 6
 
 
 @dataclass(frozen=True)
@@ -41,18 +36,16 @@ class Chat:
 class LocalModel:
     """Replies greedily, whatever the model's own sampling defaults."""
 
-    def __init__(self, model: Any, chat: ChatText) -> None:
-        self.model, self.chat, self.reader = model, chat, ReplyReader(chat)
-        given = model.generation_config.eos_token_id or []
-        self.stops = [*self.reader.writer.stop_ids, *([given] if isinstance(given, int) else given)]
-        model.generation_config = transformers.GenerationConfig(eos_token_id=self.stops, pad_token_id=self.stops[0])
-
-    @classmethod
-    def load(cls, source: str, device: str, data_type: str) -> "LocalModel":
+    def __init__(self, source: str, device: str = "auto", data_type: str = "auto") -> None:
         backbone = Backbone("language_model", "model", read_backbone_config(source, "model"), source, None)
         place = choose_device(device)
-        chat = ChatText(transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False))
-        return cls(backbone.load(choose_dtype(data_type, place), device_map="auto" if place == "cuda" else place), chat)
+        self.model = backbone.load(choose_dtype(data_type, place), device_map="auto" if place == "cuda" else place)
+        self.chat = ChatText(transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False))
+        self.reader, given = ReplyReader(self.chat), self.model.generation_config.eos_token_id or []
+        self.stops = [*self.reader.writer.stop_ids, *([given] if isinstance(given, int) else given)]
+        self.model.generation_config = transformers.GenerationConfig(
+            eos_token_id=self.stops, pad_token_id=self.stops[0]
+        )
 
     def _prompt(self, chat: Chat) -> Prompt:
         return self.reader.prompt(with_transcripts(chat.turns, chat.transcripts), chat.tools)
@@ -90,48 +83,30 @@ class ServerModel:
     def __init__(self, url: str, name: str, options: dict[str, Any] | None = None) -> None:
         if not url.startswith(("http://", "https://")):
             raise InputError(f"The server's URL must start with http:// or https://, not '{url}'.")
-        self.url, self.name = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions", name
-        self.options = options or {}
+        self.url, self.name, self.options = url.rstrip("/").removesuffix("/chat/completions"), name, options or {}
+        self._openai = require("openai", "Asking a server")
+        key = os.environ.get("OPENAI_API_KEY") or "none"  # the client insists on one
+        self.client = self._openai.OpenAI(base_url=self.url, api_key=key, max_retries=RETRIES)
 
     def check(self, chat: Chat) -> None:
         """Only the server knows its limits."""
 
-    def _request(self, chat: Chat, max_tokens: int) -> urllib.request.Request:
+    def _ask(self, chat: Chat, max_tokens: int) -> Reply:
         turns = with_transcripts(chat.turns, chat.transcripts)
         messages = [in_openai_form({key: value for key, value in turn.items() if key != "weight"}) for turn in turns]
         body = {"model": self.name, "messages": messages, "max_tokens": max_tokens, "temperature": 0}
         body |= {"tools": chat.tools} if chat.tools else {}
         body = {key: value for key, value in (body | self.options).items() if value is not None}
-        request = urllib.request.Request(self.url, json.dumps(body).encode(), {"Content-Type": "application/json"})
-        if key := os.environ.get("OPENAI_API_KEY"):
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
-        return request
-
-    def _ask(self, request: urllib.request.Request) -> Reply:
-        for wait in (*RETRY_WAITS_SECONDS, None):
-            try:
-                with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
-                    choice = json.load(response)["choices"][0]
-                return _server_reply(choice)
-            except (ValueError, LookupError, TypeError) as error:
-                raise InputError(f"{self.url} did not answer in OpenAI's format. Check the URL.") from error
-            except (OSError, http.client.HTTPException) as error:
-                status = error.code if isinstance(error, urllib.error.HTTPError) else None
-                if wait is None or (status and status < 500 and status != 429):
-                    detail = (
-                        error.read(300).decode(errors="replace") if isinstance(error, urllib.error.HTTPError) else ""
-                    )
-                    advice = "Set OPENAI_API_KEY." if status in (401, 403) else "The same command continues from here."
-                    raise InputError(f"{self.url} failed: {error} {detail} {advice}") from error
-                time.sleep(wait)
-        raise AssertionError("the last attempt returns or raises")
+        try:
+            answer = json.loads(self.client.post("/chat/completions", cast_to=bytes, body=body))
+            return _server_reply(answer["choices"][0])
+        except (ValueError, LookupError, TypeError) as error:
+            raise InputError(f"{self.url} did not answer in OpenAI's format. Check the URL.") from error
+        except self._openai.APIError as error:
+            needs_key = getattr(error, "status_code", None) in (401, 403)
+            advice = "Set OPENAI_API_KEY." if needs_key else "The same command continues from here."
+            raise InputError(f"{self.url} failed: {error.message:.300} {advice}") from error
 
     def reply(self, chats: list[Chat], max_tokens: int) -> list[Reply]:
         with ThreadPoolExecutor(len(chats)) as pool:
-            return list(pool.map(self._ask, (self._request(chat, max_tokens) for chat in chats)))
-
-
-def open_text_model(
-    name: str, server_url: str | None, device: str = "auto", data_type: str = "auto"
-) -> LocalModel | ServerModel:
-    return ServerModel(server_url, name) if server_url else LocalModel.load(name, device, data_type)
+            return list(pool.map(lambda chat: self._ask(chat, max_tokens), chats))

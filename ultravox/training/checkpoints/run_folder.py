@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import json
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +11,7 @@ from typing import Any
 from ultravox.model.input_errors import InputError
 from ultravox.model.weights.model_files import is_same_revision
 from ultravox.runs.records import SETTINGS_FILE
-from ultravox.runtime.durable_files import PARTIAL_SUFFIX, make_output_folder, remove, write_atomically
+from ultravox.runtime.durable_files import PARTIAL_SUFFIX, locked, remove, write_atomically
 from ultravox.training.checkpoints import sealing
 from ultravox.training.checkpoints.progress import FLOAT16_LOSS_SCALE, PROGRESS_FILE, Progress
 
@@ -37,24 +35,6 @@ class Start:
         if saved := self.model or self.warm_start:
             return Progress.load(saved)
         return Progress(identity, loss_scale=FLOAT16_LOSS_SCALE if data_type == "float16" else 1.0)
-
-
-@contextlib.contextmanager
-def _exclusive_use(folder: Path) -> Iterator[None]:
-    """The system releases the lock when its process dies, and forked workers do not inherit it."""
-    with (make_output_folder(folder) / ".lock").open("w") as lock:
-        deadline = time.monotonic() + _LOCK_WAIT_SECONDS
-        while True:
-            try:
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except (BlockingIOError, PermissionError) as error:
-                if time.monotonic() > deadline:
-                    raise InputError(
-                        f"Another run is using {folder}. Stop it, or choose another output_dir."
-                    ) from error
-                time.sleep(0.1)
-        yield
 
 
 def refuse_used_folder(folder: Path, resume: bool) -> None:
@@ -102,7 +82,7 @@ def _find_start(folder: Path, identity: dict[str, Any], fallback: Path | None) -
 @contextlib.contextmanager
 def claim(folder: Path, resume: bool, identity: dict[str, Any], fallback: Path | None) -> Iterator[Start]:
     """Holds the folder for this run alone. `fallback` is a checkpoint elsewhere, for a folder that has none."""
-    with _exclusive_use(folder):
+    with locked(folder / ".lock", _LOCK_WAIT_SECONDS):
         refuse_used_folder(folder, resume)
         yield _find_start(folder, identity, fallback)
 
