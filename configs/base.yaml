@@ -1,4 +1,4 @@
-# The settings that the original Ultravox trainer lays under every recipe. Here that is explicit:
+# The settings that the original Ultravox trainer lays under every recipe. Here you name them yourself:
 #   ultravox train --config_path configs/base.yaml RECIPE.yaml
 loss_config:
   loss_function: KL_Divergence

@@ -9,7 +9,8 @@ stack_factor: 5
 alignment_config: {steps: 750, batch_size: 16, lr: 2e-3, frame_dropout: 0.15, weight: 0.3}
 text_model_lora_config: {r: 16, lora_alpha: 32, target_modules: [q_proj, k_proj, v_proj]}
 
-# With so little speech, the projector would memorise it, and the LLM would never meet a misheard word.
+# These vary the audio. Without them the projector would memorise so little speech, and the LLM would never meet a
+# misheard word.
 train_augmentations: [{name: speed, rate: [0.88, 1.12]}]
 augmentation_variants: 2
 max_dropped_frames: 7
@@ -18,11 +19,11 @@ frame_dropout: 0.2
 # CTC keeps a transcript in step with the audio, where a small LLM would skip words or run on.
 ctc_guide: 1.5
 
-# Set this to 0 if replies rightly repeat themselves, as spelled names and phone numbers do.
+# This ends a reply that has looped for 64 tokens. Set it to 0 if right replies may repeat themselves for so long.
 loop_guard_tokens: 4
 
 batch_size: 4
-max_steps: 350  # for about four hours of speech; raise both numbers of steps with more
+max_steps: 350  # for about four hours of speech; with more, raise this and alignment_config.steps
 lr: 1e-3
 lr_warmup_steps: 10
 lr_scheduler: cosine_with_min_lr

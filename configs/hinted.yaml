@@ -11,8 +11,8 @@ hint_config:
   lowercase: true
   beams: 6
   rescorer: HuggingFaceTB/SmolLM2-135M-Instruct  # it knows English; for another language, name an LLM that knows that
-  trust: 5
-  drop_share: 0.35
+  trust: 5  # how firmly a transcript keeps to its hint; lower it where Whisper is poor on your speech
+  drop_share: 0.35  # these clips get no hint in training, so that the model keeps listening
   corrupt_share: 0.05
 hot_words_config: {share: 0.2, distractors: 20}
 
@@ -24,7 +24,7 @@ ctc_guide: 1.5  # for clips with no hint
 loop_guard_tokens: 4
 
 batch_size: 4
-max_steps: 300  # for about four hours of speech; raise both numbers of steps with more
+max_steps: 300  # for about four hours of speech; with more, raise this and alignment_config.steps
 lr: 1e-3
 lr_warmup_steps: 10
 lr_scheduler: cosine_with_min_lr

@@ -1,5 +1,5 @@
-# Makes clean recordings sound like phone calls. Lay it over another recipe. Unless that sets augmentation_variants,
-# the encoder then runs at every step, the warm start's too, since random augmentation cannot be cached.
+# Makes clean recordings sound like phone calls. Name it after another recipe. Random augmentation cannot be cached, so
+# unless that recipe sets augmentation_variants, the encoder then runs at every step, in the warm start too.
 #   ultravox train --config_path configs/few_hours.yaml configs/telephone.yaml --train_sets data/train.jsonl
 train_augmentations:
   - {name: gain, p: 0.5}
