@@ -55,7 +55,7 @@ def test_the_demo_applies_only_when_nothing_names_another_run():
     [
         ({"batch_sise": 2}, "Unknown key 'batch_sise'. Did you mean 'batch_size'?"),
         ({"loss_config.kl_temprature": 2}, "Did you mean 'kl_temperature'?"),
-        ({"lr": "fast"}, "invalid float value"),
+        ({"lr": "fast"}, "lr must be a number, not 'fast'"),
         ({"batch_size": 0}, "batch_size must be at least 1"),
         ({"train_sets": "absent.jsonl"}, "absent.jsonl does not exist"),
         ({"train_sets": []}, "train_sets is empty"),

@@ -10,7 +10,7 @@ from typing import Any
 
 from ultravox.model.input_errors import InputError
 
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_TRUE, _FALSE = ("true", "t", "yes", "y", "on", "1"), ("false", "f", "no", "n", "off", "0")
 # In a field's metadata: empty text is a value of its own, where it would otherwise unset the field.
 KEEPS_EMPTY = "keeps_empty"
 _INTEGER_BOUND = 2**64
@@ -82,8 +82,8 @@ def _scalar(value: Any, hint: Any, key: str) -> Any:
     if isinstance(value, int) and abs(value) >= _INTEGER_BOUND:
         raise InputError(f"{key} is too large: a whole number must be below 2**64.")
     text = str(value).strip().lower()
-    if hint is bool and text in _BOOLEANS:
-        return _BOOLEANS[text]
+    if hint is bool and text in _TRUE + _FALSE:
+        return text in _TRUE
     if hint is str and value is not None and not isinstance(value, bool | list | dict):
         return str(value)
     if hint in (int, float) and not isinstance(value, bool):
