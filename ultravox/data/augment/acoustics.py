@@ -1,8 +1,9 @@
-"""Made-up rooms, microphones and noises, and a change of pitch. Each takes a few milliseconds a clip."""
+"""Rooms, microphones and noises, and changes of pace and pitch. Each takes a few milliseconds a clip."""
 
 import numpy as np
 
-from ultravox.model.audio.waveforms import SAMPLE_RATE, resample
+from ultravox.data.clips import Clip
+from ultravox.model.audio.waveforms import SAMPLE_RATE, read_audio, resample
 
 _GRAIN, _HOP, _SEARCH = 512, 256, 128  # samples; the search spans a pitch period down to 62 Hz
 _BANDS_HZ = np.geomspace(60, SAMPLE_RATE / 2, 9)
@@ -17,7 +18,7 @@ def _unit_power(samples: np.ndarray) -> np.ndarray:
     return samples / max(float(np.sqrt(np.mean(samples**2))), 1e-20)
 
 
-def as_loud_as(samples: np.ndarray, original: np.ndarray) -> np.ndarray:
+def _as_loud_as(samples: np.ndarray, original: np.ndarray) -> np.ndarray:
     return _unit_power(samples) * np.sqrt(np.mean(original**2))
 
 
@@ -43,6 +44,23 @@ def reverberated(samples: np.ndarray, rt60_secs: float, direct_db: float, rng: n
     return np.fft.irfft(np.fft.rfft(samples, size) * np.fft.rfft(response, size), size)[: len(samples)]
 
 
+def in_a_room(samples: np.ndarray, rt60_secs: float, direct_db: float, rng: np.random.Generator) -> np.ndarray:
+    return _as_loud_as(reverberated(samples, rt60_secs, direct_db, rng), samples)
+
+
+def equalized(samples: np.ndarray, spread_db: float, rng: np.random.Generator) -> np.ndarray:
+    return _as_loud_as(coloured(samples, spread_db, rng), samples)
+
+
+def with_silence(samples: np.ndarray, before_secs: float, after_secs: float) -> np.ndarray:
+    return np.pad(samples, (round(before_secs * SAMPLE_RATE), round(after_secs * SAMPLE_RATE)))
+
+
+def hastened(samples: np.ndarray, rate: float) -> np.ndarray:
+    changed = resample(samples, SAMPLE_RATE * rate, SAMPLE_RATE)
+    return changed if len(changed) else np.zeros(1)
+
+
 def _stretched(samples: np.ndarray, length: int) -> np.ndarray:
     """WSOLA: overlapping grains, each moved to where it best continues the one before."""
     rate, window = len(samples) / length, np.hanning(_GRAIN + 1)[:-1]
@@ -61,6 +79,23 @@ def pitched(samples: np.ndarray, semitones: float) -> np.ndarray:
     if not semitones or len(samples) < _GRAIN:
         return samples
     return _stretched(resample(samples, SAMPLE_RATE * 2 ** (semitones / 12), SAMPLE_RATE), len(samples))
+
+
+def white_noise(length: int, rng: np.random.Generator) -> np.ndarray:
+    return rng.standard_normal(length)
+
+
+def pink_noise(length: int, rng: np.random.Generator) -> np.ndarray:
+    # Flat below 20 Hz, so that inaudible rumble does not take up the power.
+    frequencies = np.fft.rfftfreq(length, 1 / SAMPLE_RATE).clip(min=20)
+    return np.fft.irfft(np.fft.rfft(rng.standard_normal(length)) / np.sqrt(frequencies), length)
+
+
+def recorded_noise(length: int, rng: np.random.Generator, file: str) -> np.ndarray:
+    seconds = length / SAMPLE_RATE
+    spare = (Clip(file).stated_seconds() or 0) - seconds - 1
+    start = rng.uniform(0, spare) if spare > 0 else 0.0
+    return np.resize(read_audio(file, start, start + seconds + 0.01 if spare > 0 else None), length)
 
 
 def _tones(length: int, frequencies: np.ndarray, rng: np.random.Generator) -> np.ndarray:
