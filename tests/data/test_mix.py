@@ -13,12 +13,12 @@ from ultravox.data.data_set import DataSet
 from ultravox.data.mix import Mix
 from ultravox.data.settings import SetEntry
 from ultravox.data.sources import streams
-from ultravox.data.sources.records import Record
+from ultravox.data.sources.records import Record, Source
 from ultravox.model.input_errors import InputError
 
 
-class Numbers:
-    is_stream, fingerprint = False, ""
+class Numbers(Source):
+    fingerprint = ""
 
     def record(self, index):
         return Record(self.metadata(index), "", index)

@@ -75,12 +75,9 @@ class Mix:
         counters = [itertools.count(int(start)) for start in epoch * self._counts + before]
         return [Draw(turn, *divmod(next(counters[turn]), self.sets[turn].size)) for turn in turns.tolist()]
 
-    def _plan_pass(self, set_index: int, pass_number: int) -> "np.ndarray | StreamOrder":
+    def _plan_pass(self, set_index: int, pass_number: int) -> Any:
         data_set = self.sets[set_index]
-        seed = (self.seed, 1, set_index, pass_number) if self.shuffle else None
-        if data_set.source.is_stream:
-            return data_set.source.order(data_set.size, seed)  # type: ignore[attr-defined]
-        return np.random.default_rng(seed).permutation(data_set.size) if seed else np.arange(data_set.size)
+        return data_set.source.order(data_set.size, (self.seed, 1, set_index, pass_number) if self.shuffle else None)
 
     def draws(self, step: int) -> list[Draw]:
         """The global batch of a step, counted from 0. An epoch's last batch may be short."""
@@ -127,22 +124,3 @@ class Mix:
 
     def passes_over(self, data_set: DataSet, steps: float) -> float:
         return data_set.weight * steps / self.steps_per_epoch
-
-
-class StreamOrder:
-    """Shuffles shards, and rows within blocks, so that neighbouring positions are read together."""
-
-    def __init__(self, shard_sizes: list[int], block_rows: int, seed: tuple[int, ...] | None) -> None:
-        self._sizes, self._block_rows, self._seed = shard_sizes, block_rows, seed
-        self._first_rows = np.cumsum([0, *shard_sizes])
-        self._shards = np.random.default_rng(seed).permutation(len(shard_sizes)) if seed else range(len(shard_sizes))
-        self._first_positions = np.cumsum([0, *(shard_sizes[shard] for shard in self._shards)])
-
-    def __getitem__(self, position: int) -> int:
-        place = int(np.searchsorted(self._first_positions, position, side="right")) - 1
-        shard = int(self._shards[place])
-        block, offset = divmod(position - int(self._first_positions[place]), self._block_rows)
-        if self._seed:
-            rows = min(self._block_rows, self._sizes[shard] - block * self._block_rows)
-            offset = int(np.random.default_rng([*self._seed, shard, block]).permutation(rows)[offset])
-        return int(self._first_rows[shard]) + block * self._block_rows + offset

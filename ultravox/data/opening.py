@@ -13,6 +13,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from braceexpand import braceexpand
+
 from ultravox.cli.typed_values import suggestion
 from ultravox.data.catalog import catalog_examples, resolve_entry
 from ultravox.data.data_set import DataSet
@@ -36,16 +38,12 @@ _SPLIT_USES = {"train": "train", "val": "validation", "dev": "validation", "test
 _SPLIT_FOLDER = re.compile(r"(train(ing)?|val(id|idation)?|dev|test(ing)?)(?![a-z])", re.IGNORECASE)
 
 
-class Concatenation:
-    is_stream = False
-
+class Concatenation(Source):
     def __init__(self, sources: list[Source]) -> None:
         self._sources = sources
-        self._starts = [0, *itertools.accumulate(map(len, sources))]
+        self._starts = [0, *itertools.accumulate(source.size for source in sources)]
+        self.size = self._starts[-1]
         self.fingerprint = hashlib.sha256("".join(source.fingerprint for source in sources).encode()).hexdigest()
-
-    def __len__(self) -> int:
-        return self._starts[-1]
 
     def _find(self, index: int) -> tuple[Source, int]:
         part = bisect.bisect_right(self._starts, index) - 1
@@ -78,7 +76,7 @@ def _open_file(path: Path, entry: SetEntry) -> Source:
         if "json" not in suffix:
             return DelimitedText(path, entry.audio_field)
         rows = open_json(path)
-        return LhotseCuts(rows) if any(is_cut(rows.metadata(index)) for index in range(min(len(rows), 10))) else rows
+        return LhotseCuts(rows) if any(is_cut(rows.metadata(index)) for index in range(min(rows.size, 10))) else rows
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
@@ -159,19 +157,20 @@ def _open_folder(folder: Path, entry: SetEntry, use: str, cache_folder: Path) ->
     return _open_recordings(files, entry.name)
 
 
-def _expand_braces(pattern: str) -> list[str]:
-    """WebDataset's `shard-{000..127}.tar`."""
-    if not (match := re.search(r"\{(\d{1,6})\.\.(\d{1,6})\}", pattern)):
-        return sorted(glob.glob(pattern, recursive=True))
-    numbers = range(int(match[1]), int(match[2]) + 1)
-    return [pattern.replace(match[0], str(number).zfill(len(match[1]))) for number in numbers]
+def _matches(pattern: str) -> list[Path]:
+    """A glob, or WebDataset's `shard-{000..127}.tar`. A name that matches nothing stays, to be reported."""
+    try:
+        patterns = braceexpand(pattern, escape=False)
+    except ValueError as error:
+        raise InputError(f"The data file {pattern} does not exist, and its braces do not match.") from error
+    return [Path(name) for one in patterns for name in sorted(glob.glob(one, recursive=True)) or [one]]
 
 
 def local_files(entry: SetEntry) -> list[Path] | None:
     """The folder or files that an entry names, or None if it names a Hub data set."""
     path = Path(os.path.expanduser(str(entry.path)))
-    files = [path] if path.exists() else [Path(name) for name in _expand_braces(str(path))]
-    missing = [file for file in files if not file.exists()] if files else [path]
+    files = [path] if path.exists() else _matches(str(path))
+    missing = [file for file in files if not file.exists()]
     if not missing:
         return [file.absolute() for file in files]
     has_suffix = path.name.lower().endswith((*_TABLE_SUFFIXES, *_TAR_SUFFIXES, ".gz", ".scp"))
@@ -208,9 +207,9 @@ def open_sets(
         entry = resolve_entry(choice.name, entries)
         entry = replace(entry, text_only=True) if choice.text_only else entry
         source = open_source(entry, use, cache_folder_of(cache_dir))
-        if len(source) == 0:
+        if source.size == 0:
             raise InputError(f"{choice.name} has no rows.")
-        size, loss = min(len(source), args.max_samples or len(source)), choice.loss_function or loss_function
+        size, loss = min(source.size, args.max_samples or source.size), choice.loss_function or loss_function
         limit = args.max_audio_duration_secs or LONGEST_CLIP_SECONDS
         sets.append(DataSet(entry, source, size, choice.weight, loss, limit))
     return sets

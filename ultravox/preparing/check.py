@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import hashlib
 import itertools
 import json
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ultravox.data.data_set import DataSet, SkippedRow
+from ultravox.data.data_set import DataSet, Row, SkippedRow
 from ultravox.data.opening import cache_folder_of, open_sets
 from ultravox.data.survey import Survey, check_surveys, survey
 from ultravox.data.tokenization import AUDIO_ID
@@ -39,33 +38,25 @@ _SUSPECTS_SHOWN = 5
 Facts = dict[str, Any]
 
 
-def _examine(data_set: DataSet, maker: ExampleMaker, indices: range) -> list[Facts]:
-    found: list[Facts] = []
-    for index in indices:
-        row = data_set.row(index)
-        try:
-            conversation, chat, _ = maker.text_of(row)
-            waveforms, rates = [clip.read(row.max_seconds) for clip in conversation.clips], []
-            for clip in conversation.clips:
-                with open_audio(clip.file) as container:
-                    rates.append(container.streams.audio[0].rate)
-            per_token = SAMPLE_RATE // 50 * maker.processor.config.stack_factor
-            maker.check_length(chat.with_audio([-(-len(samples) // per_token) for samples in waveforms]))
-        except InputError as error:
-            found.append({"skipped": dataclasses.asdict(SkippedRow.of(row, error))})
-            continue
-        found.append(
-            {
-                "index": index,
-                "place": f"{row.record.file}, line {row.record.line}",
-                "seconds": [len(samples) / SAMPLE_RATE for samples in waveforms],
-                "rates": rates,
-                # Of the samples, so that a copy in another container or manifest is still found.
-                "sounds": [hashlib.sha256(samples.tobytes()).hexdigest()[:20] for samples in waveforms],
-                "tokens": sum(map(len, chat.transcripts or [])),
-            }
-        )
-    return found
+def _examine(row: Row, maker: ExampleMaker) -> Facts:
+    try:
+        conversation, chat, _ = maker.text_of(row)
+        waveforms, rates = [clip.read(row.max_seconds) for clip in conversation.clips], []
+        for clip in conversation.clips:
+            with open_audio(clip.file) as container:
+                rates.append(container.streams.audio[0].rate)
+        per_token = SAMPLE_RATE // 50 * maker.processor.config.stack_factor
+        maker.check_length(chat.with_audio([-(-len(samples) // per_token) for samples in waveforms]))
+    except InputError as error:
+        return {"skipped": dataclasses.asdict(SkippedRow.of(row, error))}
+    return {
+        "place": f"{row.record.file}, line {row.record.line}",
+        "seconds": [len(samples) / SAMPLE_RATE for samples in waveforms],
+        "rates": rates,
+        # Of the samples, so that a copy in another container or manifest is still found.
+        "sounds": [hashlib.sha256(samples.tobytes()).hexdigest()[:20] for samples in waveforms],
+        "tokens": sum(map(len, chat.transcripts or [])),
+    }
 
 
 def _spread(values: list[float]) -> str:
@@ -141,37 +132,31 @@ def run(settings: CheckSettings) -> list[dict[str, Any]]:
     setup = set_up_model(settings, torch.float32)
     packer = AudioPacker(setup.config.audio_config, setup.config.stack_factor, silent_frames=setup.config.silent_frames)
     maker = ExampleMaker(*set_up_processor(settings, setup), Collator(False, packer))
-    identity = [dataclasses.asdict(settings), [data_set.source.fingerprint for data_set in sets]]
+    identity = [_BATCH_ROWS, dataclasses.asdict(settings), [data_set.source.fingerprint for data_set in sets]]
     name = hashlib.sha256(json.dumps(identity, default=str).encode()).hexdigest()
+    places = [(data_set, index) for data_set in sets for index in range(data_set.size)]
+
+    def examine(batch: range) -> list[Facts]:
+        return [_examine(data_set.row(index), maker) for data_set, index in places[batch.start : batch.stop]]
+
     with journal(cache_folder_of(settings.cache_dir) / "checks" / name, name) as opened:
-        batches = [(number, start) for number, one in enumerate(sets) for start in range(0, one.size, _BATCH_ROWS)]
-        opened.work_through(
-            len(batches), 1, functools.partial(_examine_batch, sets, maker, batches), "Checking", "batch"
-        )
-        facts: list[list[Facts]] = [[] for _ in sets]
-        for (number, _), rows in zip(batches, opened.results(), strict=True):
-            facts[number] += rows
+        opened.work_through(len(places), _BATCH_ROWS, examine, "Checking")
+        in_order = list(itertools.chain.from_iterable(opened.results()))
+    pending = iter(in_order)
+    facts = [list(itertools.islice(pending, data_set.size)) for data_set in sets]
     # A stream is sampled, as all its rows would have to be fetched again.
     surveys = [survey(one, None if one.source.is_stream else one.spread(one.size)) for one in sets]
     lines = [line for found, rows in zip(surveys, facts, strict=True) for line in _describe(found, rows)]
     lines += _overlaps(facts)
-    if shown := next(
-        ((one, row) for one, rows in zip(sets, facts, strict=True) for row in rows if "index" in row), None
-    ):
-        lines.append(f"\n{shown[1]['place']}, as the model sees it, with the tokens under loss in [[ ]]:")
-        lines.append(_as_the_model_sees(shown[0], shown[1]["index"], maker))
+    shown = next((number for number, row in enumerate(in_order) if "skipped" not in row), None)
+    if shown is not None:
+        lines.append(f"\n{in_order[shown]['place']}, as the model sees it, with the tokens under loss in [[ ]]:")
+        lines.append(_as_the_model_sees(*places[shown], maker))
     print("\n".join(lines))
-    skipped = [row["skipped"] for rows in facts for row in rows if "skipped" in row]
+    skipped = [row["skipped"] for row in in_order if "skipped" in row]
     if output:
         write_jsonl(output, skipped)
     check_surveys(surveys[: len(settings.train_sets)], surveys[len(settings.train_sets) :])
-    if not shown:
+    if shown is None:
         raise InputError("No row can be used.")
     return skipped
-
-
-def _examine_batch(
-    sets: list[DataSet], maker: ExampleMaker, batches: list[tuple[int, int]], places: range
-) -> list[Facts]:
-    number, start = batches[places[0]]
-    return _examine(sets[number], maker, range(start, min(start + _BATCH_ROWS, sets[number].size)))

@@ -110,6 +110,16 @@ def test_an_unreadable_file_names_its_cause(name, content, cause, tmp_path):
         conversations(tmp_path / name)
 
 
+def test_braces_name_several_files_and_each_must_exist(tmp_path):
+    for name in ("de-08", "de-09", "en-08", "en-09"):
+        write_rows(tmp_path / f"{name}.jsonl", [{"audio": "0.wav", "text": name}])
+    found = conversations(tmp_path / "{en,de}-{08..09}.jsonl")
+    assert [row.transcripts[0] for row in found] == ["en-08", "en-09", "de-08", "de-09"]
+    for pattern, cause in {"en-{08..10}.jsonl": "en-10.jsonl does not exist", "en-{08.jsonl": "braces"}.items():
+        with pytest.raises(InputError, match=cause):
+            conversations(tmp_path / pattern)
+
+
 def test_a_folder_never_mixes_its_splits(tmp_path):
     for name in ("train", "test"):
         write_rows(tmp_path / f"{name}.jsonl", [{"audio": "0.wav", "text": name}])

@@ -45,14 +45,9 @@ def _row(cut: dict[str, Any]) -> dict[str, Any]:
     return row | audio | {"duration": cut["duration"]}
 
 
-class LhotseCuts:
-    is_stream = False
-
+class LhotseCuts(Source):
     def __init__(self, cuts: Source) -> None:
-        self._cuts, self.fingerprint = cuts, cuts.fingerprint
-
-    def __len__(self) -> int:
-        return len(self._cuts)
+        self._cuts, self.size, self.fingerprint = cuts, cuts.size, cuts.fingerprint
 
     def record(self, index: int) -> Record:
         record = replace(self._cuts.record(index), layout=LAYOUT)
@@ -62,6 +57,3 @@ class LhotseCuts:
             return replace(record, values={}, problem=str(error))
         except (KeyError, TypeError, AttributeError, OverflowError) as error:
             return replace(record, values={}, problem=f"The row is not a cut as Lhotse writes it ({error!r}).")
-
-    def metadata(self, index: int) -> dict[str, Any]:
-        return self.record(index).values

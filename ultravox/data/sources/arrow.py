@@ -5,7 +5,7 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from ultravox.data.sources.records import Record, column_name
+from ultravox.data.sources.records import Record, Source, column_name
 from ultravox.model.chat.json_text import parse_json
 from ultravox.model.input_errors import InputError, first_line
 
@@ -42,17 +42,12 @@ def rows_of(table: Any) -> list[dict[str, Any]]:
     return [row | {one.name: _as_written(row[one.name], one.type) for one in nested} for row in table.to_pylist()]
 
 
-class ArrowRows:
-    is_stream = False
-
+class ArrowRows(Source):
     def __init__(self, rows: Any, path: Path, fingerprint: str) -> None:
         # As Arrow, so that `datasets` does not decode audio, which would need FFmpeg installed.
-        self._rows, self.path, self.fingerprint = rows.with_format("arrow"), path, fingerprint
+        self._rows, self.path, self.size, self.fingerprint = rows.with_format("arrow"), path, len(rows), fingerprint
         light = [field.name for field in rows.data.schema if "binary" not in str(field.type)]
         self._light_rows = rows.select_columns(light).with_format("arrow") if light else None
-
-    def __len__(self) -> int:
-        return len(self._rows)
 
     def record(self, index: int) -> Record:
         return Record(rows_of(self._rows[index])[0], str(self.path), index + 1, self.path.parent)

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from ultravox.data.clips import AUDIO_SUFFIXES
 from ultravox.data.layouts.columns import TELLING_COLUMNS
-from ultravox.data.sources.records import MAX_ROW_BYTES, Record, column_name
+from ultravox.data.sources.records import MAX_ROW_BYTES, Record, Source, column_name
 from ultravox.data.sources.text_files import text_lines
 from ultravox.model.input_errors import InputError
 
@@ -56,10 +56,8 @@ def _quoted(line: str) -> str:
     return "\t".join('"' + _unquoted(cell).replace('"', '""') + '"' for cell in line.rstrip("\r\n").split("\t"))
 
 
-class DelimitedText:
+class DelimitedText(Source):
     """Rows are held as Arrow strings, which take little more memory than the file's size."""
-
-    is_stream = False
 
     def __init__(self, path: Path, audio_field: str | None = None) -> None:
         self.path = path
@@ -72,6 +70,7 @@ class DelimitedText:
         while batch := list(itertools.islice(rows, _ROWS_PER_BATCH)):
             batches.append(pa.record_batch(list(zip(*batch, strict=True)), schema=schema))
         self._table = pa.Table.from_batches(batches, schema)
+        self.size = self._table.num_rows
 
     def _rows(self, lines: Iterator[str], audio_field: str | None) -> Iterator[tuple[int, list[str]]]:
         first_lines = list(itertools.islice(lines, _LINES_TO_FIND_HEADER))
@@ -116,9 +115,6 @@ class DelimitedText:
             raise InputError(f"{self.path} has two columns named '{repeated[0]}'. Rename or remove one.")
         return names
 
-    def __len__(self) -> int:
-        return self._table.num_rows
-
     def record(self, index: int) -> Record:
         line, cells = self._table["line"][index].as_py(), self._table["cells"][index].as_py()
         if any(cell.strip() for cell in cells[len(self._columns) :]):
@@ -131,6 +127,3 @@ class DelimitedText:
         # A sheet has no null, so its blank response is a missing one, not a wish for silence.
         values |= {name: None for name, cell in values.items() if column_name(name) == "response" and not cell.strip()}
         return Record(values, str(self.path), line, self.path.parent, is_from_sheet=True)
-
-    def metadata(self, index: int) -> dict[str, Any]:
-        return self.record(index).values

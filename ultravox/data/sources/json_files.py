@@ -2,15 +2,13 @@
 
 import codecs
 import hashlib
-import os
 import zlib
 from array import array
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ultravox.data.sources.records import MAX_ROW_BYTES, Record
-from ultravox.data.sources.text_files import is_gzipped, open_bytes, unzipped_name
+from ultravox.data.sources.records import MAX_ROW_BYTES, Record, Source
+from ultravox.data.sources.text_files import file_version, is_gzipped, open_bytes, unzipped_name
 from ultravox.model.chat.json_text import parse_json
 from ultravox.model.input_errors import InputError
 
@@ -45,63 +43,40 @@ class WrittenNumber(float):
         return self.written
 
 
-def _lines(path: Path) -> Iterator[tuple[bytes, int]]:
-    """Each line and its size. One that is far over a row's limit is refused before its end is read."""
-    with open_bytes(path) as stream:
-        for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_BYTES + 1), b""), 1):
-            if number == 1 and line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                raise InputError(f"{path} is UTF-16. Save it as UTF-8.")
-            size, part = len(line), line
-            while size > MAX_ROW_BYTES and part[-1:] not in (b"\n", b""):
-                if (size := size + len(part := stream.readline(MAX_ROW_BYTES))) > _MAX_LINE_BYTES:
-                    raise InputError(f"{path}, line {number} is far over a row's limit, {MAX_ROW_BYTES >> 20} MiB.")
-            if size > len(line):  # the fingerprint covers all of it
-                stream.seek(-size, os.SEEK_CUR)
-                line = stream.read(size)
-            yield line, size
-
-
-class JsonLines:
+class JsonLines(Source):
     """Holds only where each line starts, and parses a row when asked: rows may differ in shape, or be broken.
 
     A gzip file cannot be read from the middle, so its rows are held instead, compressed in small blocks.
     """
-
-    is_stream = False
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._starts, self._sizes, self._lines = array("q"), array("q"), array("q")
         self._blocks: list[bytes] = []
         digest, offset, holds_rows, held = hashlib.sha256(), 0, is_gzipped(path), []
-        for number, (line, size) in enumerate(_lines(path), 1):
-            if content := line.removeprefix(codecs.BOM_UTF8).strip():
-                self._starts.append(offset)
-                self._sizes.append(size)
-                self._lines.append(number)
-                digest.update(content)
-                if holds_rows:
-                    held.append(content)
-            if len(held) == _ROWS_PER_BLOCK:
-                self._blocks.append(zlib.compress(b"\n".join(held), 1))
-                held = []
-            offset += size
+        with open_bytes(path) as stream:
+            for number, line in enumerate(iter(lambda: stream.readline(_MAX_LINE_BYTES), b""), 1):
+                if len(line) == _MAX_LINE_BYTES:
+                    raise InputError(f"{path}, line {number} is far over a row's limit, {MAX_ROW_BYTES >> 20} MiB.")
+                if content := line.removeprefix(codecs.BOM_UTF8).strip():
+                    self._starts.append(offset)
+                    self._sizes.append(len(line))
+                    self._lines.append(number)
+                    digest.update(content)
+                    if holds_rows:
+                        held.append(content)
+                if len(held) == _ROWS_PER_BLOCK:
+                    self._blocks.append(zlib.compress(b"\n".join(held), 1))
+                    held = []
+                offset += len(line)
         self._blocks += [zlib.compress(b"\n".join(held), 1)] if held else []
-        self.fingerprint = digest.hexdigest()
-        self._stamp = self._stamp_of(path.stat())
-
-    @staticmethod
-    def _stamp_of(status: os.stat_result) -> tuple[int, int]:
-        return status.st_size, status.st_mtime_ns
-
-    def __len__(self) -> int:
-        return len(self._starts)
+        self.size, self.fingerprint, self._version = len(self._starts), digest.hexdigest(), file_version(path)
 
     def _text(self, index: int) -> bytes:
         if self._blocks:
             return zlib.decompress(self._blocks[index // _ROWS_PER_BLOCK]).split(b"\n")[index % _ROWS_PER_BLOCK]
         with self.path.open("rb") as stream:
-            if self._stamp_of(os.fstat(stream.fileno())) != self._stamp:
+            if file_version(self.path) != self._version:
                 raise InputError(f"{self.path} changed while it was in use. Restore it, then continue with --resume.")
             stream.seek(self._starts[index])
             return stream.read(self._sizes[index])
@@ -118,13 +93,8 @@ class JsonLines:
         except ValueError as error:
             return Record({}, str(self.path), line, problem=f"The row is not valid JSON: {error}.")
 
-    def metadata(self, index: int) -> dict[str, Any]:
-        return self.record(index).values
 
-
-class JsonArray:
-    is_stream = False
-
+class JsonArray(Source):
     def __init__(self, path: Path) -> None:
         self.path = path
         with open_bytes(path) as stream:
@@ -142,22 +112,19 @@ class JsonArray:
             is_row = is_row or any(isinstance(rows.get(name), str) for name in ("audio", "audio_filepath"))
             rows = tables[0] if len(tables) == 1 and not is_row else [rows]
         self._rows = rows if isinstance(rows, list) else [rows]
-
-    def __len__(self) -> int:
-        return len(self._rows)
+        self.size = len(self._rows)
 
     def record(self, index: int) -> Record:
         return _as_record(self._rows[index], self.path, index + 1)
 
-    def metadata(self, index: int) -> dict[str, Any]:
-        return self.record(index).values
 
-
-def open_json(path: Path) -> JsonLines | JsonArray:
+def open_json(path: Path) -> Source:
     """NeMo writes JSON Lines under the name .json, so the first line decides."""
     with open_bytes(path) as stream:
         lines = stream.read(MAX_ROW_BYTES).removeprefix(codecs.BOM_UTF8).strip().splitlines()
     first = lines[0].strip() if lines else b"{}"
     if unzipped_name(path).suffix == ".json":
         return JsonLines(path) if len(lines) > 1 and first[:1] + first[-1:] == b"{}" else JsonArray(path)
+    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise InputError(f"{path} is UTF-16. Save it as UTF-8.")
     return JsonArray(path) if first.startswith(b"[") else JsonLines(path)

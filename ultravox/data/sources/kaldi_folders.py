@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ultravox.data.sources.records import Record
+from ultravox.data.sources.records import Record, Source
 from ultravox.data.sources.text_files import text_lines
 from ultravox.model.input_errors import InputError
 
@@ -28,9 +28,7 @@ def _table(path: Path) -> Table:
     return table
 
 
-class KaldiFolder:
-    is_stream = False
-
+class KaldiFolder(Source):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         tables = [_table(folder / name) for name in (INDEX_FILE, "segments", "text", "utt2spk")]
@@ -45,10 +43,8 @@ class KaldiFolder:
         self._index_name = "segments" if self._segments else INDEX_FILE
         # An id that only `text` has is kept, so that it is listed among the rows that cannot be used.
         self._ids = list((self._segments or self._files) | self._texts)
+        self.size = len(self._ids)
         self.fingerprint = hashlib.sha256(json.dumps([[*table.items()] for table in tables]).encode()).hexdigest()
-
-    def __len__(self) -> int:
-        return len(self._ids)
 
     def _path(self, written: str) -> str:
         """Kaldi's scripts run in the recipe's folder, two above data/train."""
@@ -78,6 +74,3 @@ class KaldiFolder:
         labels = {"text": self._texts, "speaker": self._speakers}
         values |= {column: table[key][1] for column, table in labels.items() if key in table}
         return Record(values, str(self.folder / name), line, self.folder, layout="Kaldi")
-
-    def metadata(self, index: int) -> dict[str, Any]:
-        return self.record(index).values

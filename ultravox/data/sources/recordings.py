@@ -6,10 +6,9 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from ultravox.data.clips import AUDIO_SUFFIXES
-from ultravox.data.sources.records import MAX_ROW_BYTES, Record
+from ultravox.data.sources.records import MAX_ROW_BYTES, Record, Source
 from ultravox.data.sources.subtitles import SUBTITLE_SUFFIXES, read_cues
 from ultravox.data.sources.text_files import text_lines
 from ultravox.model.audio.audio_files import BARE_SAMPLE_SUFFIXES
@@ -66,10 +65,8 @@ def labelled_records(recording: Path, labels: list[Path]) -> Iterator[Record]:
         yield Record({}, str(recording), 1, problem=str(error))
 
 
-class Recordings:
+class Recordings(Source):
     """`left_out` is those of `files` that are neither a recording nor the label of one."""
-
-    is_stream = False
 
     def __init__(self, files: list[Path]) -> None:
         labels = Labels(files)
@@ -80,13 +77,7 @@ class Recordings:
         digest = hashlib.sha256("\0".join(map(str, found)).encode(errors="replace"))
         for record in self._records:
             digest.update(json.dumps(record.values).encode() if "text" in record.values else b"")
-        self.fingerprint = digest.hexdigest()
-
-    def __len__(self) -> int:
-        return len(self._records)
+        self.size, self.fingerprint = len(self._records), digest.hexdigest()
 
     def record(self, index: int) -> Record:
         return self._records[index]
-
-    def metadata(self, index: int) -> dict[str, Any]:
-        return self._records[index].values

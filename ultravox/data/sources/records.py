@@ -1,9 +1,12 @@
 """What every data source gives: numbered rows of named values."""
 
+import abc
 import contextlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
+
+import numpy as np
 
 # A row of a manifest is text and paths. One past this size is a broken file, and is refused before it is parsed.
 MAX_ROW_BYTES = 1 << 20
@@ -33,19 +36,23 @@ class Record:
     is_from_sheet: bool = False
 
 
-class Source(Protocol):
+class Source(abc.ABC):
     # True if rows are cheap to read only in the order that `order` gives.
-    is_stream: bool
+    is_stream = False
+    size: int
     # Changes when the rows do, so that a resumed run can tell.
     fingerprint: str
 
-    def __len__(self) -> int: ...
-
+    @abc.abstractmethod
     def record(self, index: int) -> Record: ...
 
     def metadata(self, index: int) -> dict[str, Any]:
         """A row's values, of which embedded audio may be left out."""
-        ...
+        return self.record(index).values
+
+    def order(self, rows: int, seed: tuple[int, ...] | None) -> Any:
+        """Gives the index at each position of one pass over the first `rows` rows. With no seed, nothing moves."""
+        return np.random.default_rng(seed).permutation(rows) if seed else range(rows)
 
 
 def column_name(name: Any) -> str:

@@ -15,12 +15,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+import fsspec
 import numpy as np
+import pyarrow.parquet
 
 from ultravox.data.clips import AUDIO_SUFFIXES
-from ultravox.data.mix import StreamOrder
 from ultravox.data.sources.arrow import file_fingerprint, rows_of
-from ultravox.data.sources.records import Record
+from ultravox.data.sources.records import Record, Source
 from ultravox.model.chat.json_text import parse_json
 from ultravox.model.input_errors import InputError, first_line
 
@@ -51,8 +52,6 @@ def _with_retries(read: Callable[[], Result], file: str) -> Result:
 
 def _tar_rows(file: str) -> Iterator[dict[str, Any]]:
     """Members that share a name up to its first dot are one row. `datasets` would need FFmpeg to read them."""
-    import fsspec
-
     with fsspec.open(file) as raw, tarfile.open(fileobj=raw, mode="r|*") as archive:
         members = (member for member in archive if member.isfile() and not Path(member.name).name.startswith("."))
         for _, group in itertools.groupby(members, lambda m: (Path(m.name).parent, Path(m.name).name.split(".")[0])):
@@ -74,9 +73,6 @@ def _tar_rows(file: str) -> Iterator[dict[str, Any]]:
 
 
 def _parquet_rows(file: str, start: int) -> Iterator[dict[str, Any]]:
-    import fsspec
-    import pyarrow.parquet
-
     with fsspec.open(file) as raw:
         table = pyarrow.parquet.ParquetFile(raw)
         for group in range(table.num_row_groups):
@@ -96,9 +92,6 @@ def _rows(file: str, start: int) -> Iterator[dict[str, Any]]:
 
 
 def _count_rows(file: str) -> int:
-    import fsspec
-    import pyarrow.parquet
-
     if not _is_parquet(file):
         return sum(1 for _ in _tar_rows(file))
     with fsspec.open(file) as raw:
@@ -122,24 +115,42 @@ def _shard_sizes(files: list[str], fingerprint: str, cache_folder: Path) -> list
     return sizes
 
 
-class Stream:
+class StreamOrder:
+    """Shuffles shards, and rows within blocks, so that neighbouring positions are read together."""
+
+    def __init__(self, shard_sizes: list[int], seed: tuple[int, ...] | None) -> None:
+        self._sizes, self._seed = shard_sizes, seed
+        self._first_rows = np.cumsum([0, *shard_sizes])
+        self._shards = np.random.default_rng(seed).permutation(len(shard_sizes)) if seed else range(len(shard_sizes))
+        self._first_positions = np.cumsum([0, *(shard_sizes[shard] for shard in self._shards)])
+
+    def __getitem__(self, position: int) -> int:
+        place = int(np.searchsorted(self._first_positions, position, side="right")) - 1
+        shard = int(self._shards[place])
+        block, offset = divmod(position - int(self._first_positions[place]), BLOCK_ROWS)
+        if self._seed:
+            rows = min(BLOCK_ROWS, self._sizes[shard] - block * BLOCK_ROWS)
+            offset = int(np.random.default_rng([*self._seed, shard, block]).permutation(rows)[offset])
+        return int(self._first_rows[shard]) + block * BLOCK_ROWS + offset
+
+
+class Stream(Source):
     def __init__(self, files: list[str], cache_folder: Path) -> None:
         # A Hub file's address holds its commit.
         names = [file if "://" in file else file_fingerprint([Path(file)]) for file in files]
         self.fingerprint = hashlib.sha256(json.dumps(names).encode()).hexdigest()
         self.files, self.sizes = files, _shard_sizes(files, self.fingerprint, cache_folder)
         self._first_rows = np.cumsum([0, *self.sizes])
+        self.size = sum(self.sizes)
         # One block's worth is kept whole, and then shuffles like any table.
-        self.is_stream = len(self) > BLOCK_ROWS
+        self.is_stream = self.size > BLOCK_ROWS
         self._blocks: dict[tuple[int, int], list[dict[str, Any]]] = {}
         self._reader: tuple[int, int, Iterator[dict[str, Any]]] | None = None
 
-    def __len__(self) -> int:
-        return int(self._first_rows[-1])
-
-    def order(self, rows: int, seed: tuple[int, ...] | None) -> StreamOrder:
-        """An order of the first `rows` rows in which they are cheap to read."""
-        return StreamOrder(np.diff(self._first_rows.clip(max=rows)).tolist(), BLOCK_ROWS, seed)
+    def order(self, rows: int, seed: tuple[int, ...] | None) -> Any:
+        if not self.is_stream:
+            return super().order(rows, seed)
+        return StreamOrder(np.diff(self._first_rows.clip(max=rows)).tolist(), seed)
 
     def _read_block(self, shard: int, block: int) -> list[dict[str, Any]]:
         reader, self._reader, start = self._reader, None, block * BLOCK_ROWS
@@ -160,9 +171,6 @@ class Stream:
             self._blocks[shard, block] = _with_retries(lambda: self._read_block(shard, block), file)
         values = self._blocks[shard, block][offset]
         return Record(values, file, row + 1, None if "://" in file else Path(file).parent, values.get(_PROBLEM))
-
-    def metadata(self, index: int) -> dict[str, Any]:
-        return self.record(index).values
 
 
 def repository_files(path: str, subset: str | None, splits: list[str]) -> list[str]:
