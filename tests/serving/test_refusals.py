@@ -33,6 +33,7 @@ BAD = {
     "a part with no data": ({"messages": [user({"type": "input_audio"})]}, 400, "data"),
     "a marker with no clip": ({"messages": [user("<|audio|>")]}, 400, "once where each clip goes"),
     "a broken file": ({"messages": [user(audio(b"RIFF...."))]}, 400, "not audio"),
+    "half a file": ({"messages": [user(audio(wav(noise(8000))[:8000]))]}, 400, "truncated"),
     "an empty file": ({"messages": [user(audio(b""))]}, 400, "empty"),
     "NaN samples": ({"messages": [user(audio(wav(np.full(800, np.nan), "FLOAT")))]}, 400, "NaN"),
     "huge samples": ({"messages": [user(audio(wav(noise(800) * 1e30, "FLOAT")))]}, 400, "samples"),

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ultravox.data.clips import refuse_truncated
 from ultravox.model.audio.waveforms import SAMPLE_RATE, read_audio
 from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, Message, check_placeholders, read_message
 from ultravox.model.input_errors import InputError
@@ -92,6 +93,7 @@ def decode(uploads: list[Upload], max_seconds: float) -> list[np.ndarray]:
     waveforms, left = [], max_seconds
     for upload in uploads:
         try:
+            refuse_truncated(upload.file)
             waveforms.append(read_audio(upload.file, max_seconds=max(left, 0)))
             if np.abs(waveforms[-1]).max(initial=0) > _LOUDEST:
                 raise InputError("The audio's samples are far outside -1 to 1.")

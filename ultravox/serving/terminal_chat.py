@@ -5,7 +5,8 @@ import sys
 import numpy as np
 import torch
 
-from ultravox.model.audio.waveforms import read_audio, to_waveform
+from ultravox.data.clips import Clip
+from ultravox.model.audio.waveforms import to_waveform
 from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, check_placeholders
 from ultravox.model.input_errors import InputError
 from ultravox.serving.chat_session import ChatSession, open_session
@@ -54,7 +55,7 @@ def _converse(session: ChatSession, settings: InferSettings) -> None:
         try:
             if command == "/audio":
                 file, limit = argument.strip().strip("'\""), settings.max_audio_duration_secs
-                clips.append(read_audio(file, channel=settings.channel, max_seconds=limit))
+                clips.append(Clip(file, channel=settings.channel).read(limit))
             elif command == "/result":
                 _answer(session, (argument, []), settings, "tool")
             elif command == "/reset":
@@ -69,8 +70,8 @@ def _converse(session: ChatSession, settings: InferSettings) -> None:
 
 
 def infer(settings: InferSettings) -> None:
-    part = (settings.start, settings.end, settings.channel, settings.max_audio_duration_secs)
-    clips = [read_audio(file, *part) for file in settings.audio]
+    part = (settings.start, settings.end, settings.channel)
+    clips = [Clip(file, *part).read(settings.max_audio_duration_secs) for file in settings.audio]
     first = user_turn(settings.prompt, clips) if settings.audio or settings.prompt else None
     session = open_session(settings)
     torch.manual_seed(torch.seed() if settings.seed is None else settings.seed)

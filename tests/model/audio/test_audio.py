@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from tests import tiny_models
 from tests.recordings import noise, read_rows, speech, write_encoded
 from ultravox import UltravoxConfig, UltravoxModel, UltravoxProcessor
+from ultravox.data.clips import Clip
 from ultravox.model.audio.waveforms import read_audio, to_waveform
 from ultravox.model.input_errors import InputError
 
@@ -146,7 +147,7 @@ def test_a_truncated_file_is_refused(suffix, tmp_path):
     write_encoded(path := tmp_path / f"clip.{suffix}", noise(96000)[None], 48000)
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     with pytest.raises(InputError, match=r"truncated|damaged"):
-        read_audio(path)
+        Clip(str(path)).read(10)
 
 
 @pytest.mark.parametrize("samples", [np.zeros((20, 20)), np.array([np.nan]), np.arange(9), np.zeros((2, 2, 2))])

@@ -134,7 +134,15 @@ def test_a_wav_with_more_than_its_header_says_is_refused_and_one_with_tags_is_no
     with pytest.raises(InputError, match="several WAV files"):
         read_audio(whole + whole)
     for content in (stating(0), whole + b"LIST" + struct.pack("<I", 20000) + bytes(20000), whole + bytes(100)):
-        assert_hears(read_audio(content))
+        assert_hears(Clip(content).read(2))
+
+
+def test_a_recording_that_was_never_closed_or_has_a_tag_at_its_end_is_not_taken_for_a_cut_one():
+    whole, opus = wav(WORDS), encoded("ogg", "libopus", WORDS)
+    assert_hears(Clip(whole[:4] + b"\xff" * 4 + whole[8:40] + b"\xff" * 4 + whole[44:]).read(2))
+    assert len(Clip(opus + b"TAG" + bytes(125)).read(2)) == len(WORDS)
+    unclosed = encoded("ogg", "libopus").rpartition(b"OggS\0")[0]
+    assert len(Clip(unclosed).read(9)) >= 7 * 16000
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,6 @@ TELEPHONE_FORMATS = dict.fromkeys((".ulaw", ".mulaw", ".ul"), ("mulaw", 1)) | di
 BARE_SAMPLE_SUFFIXES = (".raw", ".pcm")
 _TELEPHONE_RATE = 8000
 _SIGNATURES = (b"RIFF", b".snd", b"NIST")
-_MAX_OGG_PAGE_BYTES = 65_307
-_MAX_WAV_CHUNKS = 100
 _MAX_END_TAG_BYTES = 512
 # No recording lasts four months, and FFmpeg's clock overflows some way past that.
 _LATEST_SECONDS = 1e7
@@ -137,56 +135,17 @@ def check_header(
     if max_seconds < float("inf"):
         last = end or known_seconds(container, file, start + max_seconds + 1) or 0
         check_length(file, last - start - LENGTH_SLACK_SECONDS, max_seconds)
-    # FFmpeg reads what it finds in these formats, so only the file's own framing shows a fault.
-    faults = {"wav": _wav_fault, "ogg": _ogg_fault, "mp3": _mp3_fault}
-    if container.format.name in faults and (fault := faults[container.format.name](file)):
-        raise InputError(f"{describe(file)} {fault}.")
 
 
-def _mp3_fault(file: AudioFile) -> str | None:
+def check_wav_ends(file: AudioFile, place: int, slack_bytes: float) -> None:
+    """FFmpeg stops at `place`, where the header says that the audio ends. Only chunks and tags may follow."""
     with _bytes_of(file) as stream:
-        tag, size = id3_size(stream.read(10)), stream.seek(0, os.SEEK_END)
-    # Some encoders count the tags too, and an editor may have removed those since.
-    return "is truncated" if -(_mp3_surplus(file) or 0) > tag + size // 10 else None
-
-
-def _ogg_fault(file: AudioFile) -> str | None:
-    with _bytes_of(file) as stream:
-        stream.seek(max(stream.seek(0, os.SEEK_END) - _MAX_OGG_PAGE_BYTES, 0))
-        _, found, page = stream.read().rpartition(b"OggS\0")
-    # After its signature, a page has 21 more bytes of header, a count of segments, and their sizes.
-    is_cut = found and (len(page) < 22 or len(page) < 22 + page[21] + sum(page[22 : 22 + page[21]]))
-    return "is truncated" if is_cut else None
-
-
-def _wav_fault(file: AudioFile) -> str | None:
-    with _bytes_of(file) as stream:
-        head, size = stream.read(12), stream.seek(0, os.SEEK_END)
-        if head[:4] not in (b"RIFF", b"RIFX"):
-            return None
-        number = struct.Struct("<I" if head[:4] == b"RIFF" else ">I")
-        # A writer that could not seek back leaves a huge length, and some miscount the header.
-        if size + 64 < number.unpack_from(head, 4)[0] < 0x7FFF0000:
-            return "is truncated"
-        place, bytes_per_second = 12, 0
-        for _ in range(_MAX_WAV_CHUNKS):
-            stream.seek(place)
-            chunk = stream.read(20).ljust(20, b"\0")
-            length = number.unpack_from(chunk, 4)[0]
-            place += 8 + length + length % 2
-            if chunk[:4] == b"fmt ":
-                bytes_per_second = number.unpack_from(chunk, 16)[0]
-            elif chunk[:4] == b"data":
-                break
-        # FFmpeg takes a length of 0 to mean the rest of the file.
-        if chunk[:4] != b"data" or not length or size - place <= bytes_per_second * LENGTH_SLACK_SECONDS:
-            return None
-        stream.seek(place - length % 2)  # not every writer pads a chunk of odd length
-        after = stream.read(9)
-    after = after[1:] if length % 2 and after[:1] == b"\0" else after
-    if after[:4] == head[:4]:
-        return "is several WAV files joined, of which only the first would be heard. Join them with ffmpeg or sox"
-    is_chunk = re.match(rb"[\w ]{4}", after) and number.unpack_from(after.ljust(8), 4)[0] <= size - place
-    if is_chunk or after.startswith((b"ID3", b"APETAGEX")):
-        return None
-    return "holds more audio than its header says. Mend it with `ffmpeg -ignore_length 1 -i FILE MENDED.wav`"
+        left = stream.seek(0, os.SEEK_END) - place
+        stream.seek(place)
+        after = stream.read(9).removeprefix(bytes(place % 2))
+    if after.startswith((b"RIFF", b"RIFX")):
+        raise InputError(f"{describe(file)} is several WAV files in a row. Join them with ffmpeg or sox.")
+    is_chunk = re.match(rb"[\w ]{4}", after) and int.from_bytes(after[4:8], "little") <= left
+    if left > slack_bytes and not (is_chunk or after.startswith((b"ID3", b"APETAGEX"))):
+        mend = "ffmpeg -ignore_length 1 -i FILE MENDED.wav"
+        raise InputError(f"{describe(file)} holds more audio than its header says. Mend it with `{mend}`.")

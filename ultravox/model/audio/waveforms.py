@@ -12,6 +12,7 @@ from ultravox.model.audio.audio_files import (
     AudioFile,
     check_header,
     check_length,
+    check_wav_ends,
     describe,
     id3_size,
     length_is_guessed,
@@ -94,8 +95,7 @@ def _finish(samples: np.ndarray, rate: int) -> np.ndarray:
 def resample(samples: np.ndarray, rate: float, new_rate: float) -> np.ndarray:
     if rate == new_rate:
         return samples
-    # librosa's own resampler, called directly: importing it through librosa takes seconds in every worker.
-    return require("soxr", "Resampling", "librosa").resample(samples, rate, new_rate)
+    return require("soxr", "Resampling").resample(samples, rate, new_rate)
 
 
 def read_audio(
@@ -162,12 +162,13 @@ def _pieces(blocks: Iterator[tuple[int, np.ndarray]], seconds: float) -> Iterato
 
 def _frames(container: Any, file: AudioFile) -> Iterator[Any]:
     av, stream = require("av", "Reading audio files"), container.streams.audio[0]
-    decoder, tag_end = stream, None
+    decoder, tag_end, last = stream, None, None
     if stream.codec_context.name.endswith("le") and signature(file) == b"RIFX":
         # FFmpeg reads a big-endian WAV's header rightly, and then its samples as little-endian.
         decoder = av.CodecContext.create(stream.codec_context.name.removesuffix("le") + "be", "r")
         decoder.sample_rate, decoder.layout = stream.rate, stream.layout
     for packet in container.demux(stream):
+        last = packet if packet.size else last
         # Where MP3s were joined, the next one's tags come as if they were audio.
         place = packet.pos if container.format.name == "mp3" and packet.size else None
         if place is not None and (content := bytes(packet)).startswith((b"ID3", b"TAG", b"APETAGEX")):
@@ -180,6 +181,8 @@ def _frames(container: Any, file: AudioFile) -> Iterator[Any]:
         except av.InvalidDataError:
             if place is None or tag_end is None or place > tag_end + _MAX_MP3_FRAME_BYTES:
                 raise
+    if container.format.name == "wav" and last is not None and last.pos is not None:
+        check_wav_ends(file, last.pos + last.size, (stream.bit_rate or 0) / 8 * LENGTH_SLACK_SECONDS)
 
 
 def _decode(container: Any, file: AudioFile, start: float, end: float) -> Iterator[tuple[int, np.ndarray]]:
