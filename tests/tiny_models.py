@@ -1,12 +1,16 @@
-"""Tiny random backbones, saved as real model folders."""
+"""Tiny backbones, saved as real model folders. All but the whole Whisper are random."""
 
 import functools
+import json
 import os
 from pathlib import Path
 
+import numpy as np
 import tokenizers
 import torch
+import torch.nn.functional as F
 import transformers
+from torch.nn.utils.rnn import pad_sequence
 
 CHAT_TEMPLATE = (
     "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
@@ -152,4 +156,79 @@ def encoder(name="whisper"):
         model.save_pretrained(folder)
         extractors = {"whisper": "Whisper", "wav2vec2-bert": "SeamlessM4T"}
         getattr(transformers, extractors.get(model_type, "Wav2Vec2") + "FeatureExtractor")().save_pretrained(folder)
+    return str(folder)
+
+
+_WHISPER_CONTROLS = ["endoftext", "startoftranscript", "en", "de", "translate", "transcribe", "startoflm"]
+_WHISPER_CONTROLS += ["startofprev", "nospeech", "notimestamps"]
+# What the whole Whisper has learnt to hear.
+PHRASES = ["up", "down two", "left right one", "yes no go stop"]
+
+
+def _whisper_tokenizer():
+    """As in Whisper's own, the control tokens come last, and in this order."""
+    core = tokenizers.ByteLevelBPETokenizer()
+    core.train_from_iterator([f" {word}" for word in WORDS] * 3, 300, show_progress=False)
+    model = json.loads(core.to_str())["model"]
+    controls = [f"<|{name}|>" for name in _WHISPER_CONTROLS]
+    vocab = model["vocab"] | {token: len(model["vocab"]) + place for place, token in enumerate(controls)}
+    merges = list(map(tuple, model["merges"]))
+    return transformers.WhisperTokenizer(vocab=vocab, merges=merges, extra_special_tokens=controls[1:])
+
+
+@torch.no_grad()
+def _unpadded_frames(encoder, samples):
+    """Whisper's own forward takes only 30 s."""
+    features = transformers.WhisperFeatureExtractor()(samples, sampling_rate=16000, padding=False, return_tensors="pt")
+    hidden = F.gelu(encoder.conv2(F.gelu(encoder.conv1(features.input_features)))).transpose(1, 2)
+    hidden = hidden + encoder.embed_positions.weight[: hidden.shape[1]]
+    for layer in encoder.layers:
+        hidden = layer(hidden, None)
+    return encoder.layer_norm(hidden)[0]
+
+
+def _teach_phrases(model, words, ids):
+    """Trains the decoder to write PHRASES after any earlier text, and to find no speech in noise."""
+    from tests.recordings import noise, speech  # which imports this module
+
+    clips = [*map(speech, PHRASES), noise(8000)]
+    lengths = (36800, 140800)  # with a short silence after the clip, and with the default one
+    padded = [[np.pad(clip, (0, length - len(clip))) for clip in clips] for length in lengths]
+    frames = [torch.stack([_unpadded_frames(model.model.encoder, clip) for clip in own]) for own in padded]
+    answers = [[ids["en"], ids["transcribe"], ids["notimestamps"], *words(text), ids["endoftext"]] for text in PHRASES]
+    answers = pad_sequence(list(map(torch.tensor, [*answers, [ids["nospeech"]]])), True, -100)
+    optimizer = torch.optim.Adam(model.model.decoder.parameters(), 0.01, fused=True)
+    for step in range(240):
+        earlier = [ids["startofprev"], *torch.randint(ids["endoftext"], (step % 11,)).tolist()] if step % 3 == 0 else []
+        start = torch.tensor([*earlier, ids["startoftranscript"]]).expand(len(clips), -1)
+        read = torch.cat([start, answers[:, :-1].clamp(min=0)], 1)
+        logits = model(encoder_outputs=(frames[step % 2],), decoder_input_ids=read, use_cache=False).logits
+        F.cross_entropy(logits[:, len(earlier) :].transpose(1, 2), answers).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def whole_whisper():
+    """With the decoder, tokenizer and generation config that hints need. It transcribes PHRASES, said in tones."""
+    folder = _folder("whole-whisper")
+    if folder.exists():
+        return str(folder)
+    own = _whisper_tokenizer()
+    ids = {name: own.convert_tokens_to_ids(f"<|{name}|>") for name in _WHISPER_CONTROLS}
+    tokens = {f"{name}_token_id": ids["endoftext"] for name in ("bos", "eos", "pad")}
+    tokens |= {"decoder_start_token_id": ids["startoftranscript"], "begin_suppress_tokens": [ids["endoftext"]]}
+    sizes = {"vocab_size": len(own), "max_target_positions": 96, "decoder_ffn_dim": 32, "dropout": 0.0}
+    torch.manual_seed(0)
+    model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**_WHISPER | sizes | tokens))
+    _teach_phrases(model, lambda text: own.encode(f" {text}", add_special_tokens=False), ids)
+    model.generation_config = transformers.GenerationConfig(
+        **tokens,
+        is_multilingual=True,
+        lang_to_id={f"<|{name}|>": ids[name] for name in ("en", "de")},
+        task_to_id={name: ids[name] for name in ("translate", "transcribe")},
+        prev_sot_token_id=ids["startofprev"],
+        no_timestamps_token_id=ids["notimestamps"],
+    )
+    for part in (model, own, transformers.WhisperFeatureExtractor()):
+        part.save_pretrained(folder)
     return str(folder)
