@@ -1,66 +1,41 @@
-"""Every recipe, laid over the files that its header names, for two steps with tiny stand-in models."""
+"""What particular recipes promise. tests/test_recipes.py takes every one through the product, in one process."""
 
-import re
+import json
 import runpy
 
 import pytest
 
-from tests import runs, tiny_models
+from tests import runs
+from tests.recipes import RECIPES, recipe_files, recipe_keys, stand_ins
 from tests.recordings import read_rows
-from ultravox import plan, train
-
-RECIPES = sorted(path.name for path in (runs.ROOT / "configs").glob("*.yaml"))
+from ultravox import api, plan
 
 
-def recipe_flags(name):
-    command = re.search(r"--config_path((?: configs/\S+)+)", (runs.ROOT / "configs" / name).read_text())
-    return [
-        "--config_path",
-        *(str(runs.ROOT / file) for file in (command[1].split() if command else [f"configs/{name}"])),
-    ]
+def is_for_ranks(name):
+    return recipe_keys(name).get("use_fsdp") or recipe_keys(name).get("backend") in ("ddp", "fsdp")
 
 
-def stand_ins(name, rows, folder, start):
-    words = [*recipe_flags(name), "--train_sets", rows, "--output_dir", str(folder / name)]
-    if name in ("adapt.yaml", "qad_small.yaml", "pad_for_gguf.yaml"):
-        words += ["--model_load_dir", str(start)]
-    else:
-        words += ["--text_model", tiny_models.llm(), "--audio_model", tiny_models.encoder()]
-        words += ["--projector_hidden_size", "32"]
-    settings = runs.settings(words)
-    words += ["--audio_model", "openai/whisper-tiny"] if settings.hint_config.enabled else []  # it has a decoder
-    loss = settings.val_sets and settings.loss_of(settings.val_sets[0])
-    words += ["--val_sets", f"{{name: {rows}, loss_function: {loss}}}"] if loss else []
-    words += ["--eval_sets", rows, "--eval_max_tokens", "2"] if settings.eval_sets else []
-    words += ["--alignment_config.steps", "2"] if settings.alignment_config.steps else []
-    # XLA needs an environment of its own, where tests/xla runs it.
-    words += ["--backend", "auto"] if settings.backend == "xla" else []
-    small = ["--max_steps", "2", "--batch_size", "2", "--cache_max_gb", "0", "--num_workers", "0", "--device", "cpu"]
-    return [*words, *small], settings.backend in ("ddp", "fsdp")
+def test_the_recipes_for_several_ranks_train_on_them(rows, tmp_path):
+    names, start = list(filter(is_for_ranks, RECIPES)), runs.train(tmp_path / "start", rows, max_steps=1)
+    assert names
+    commands = []
+    for name in names:
+        keys, overlay = stand_ins(name, rows, tmp_path / name, start), tmp_path / f"over-{name}"
+        files = keys.pop("config_path")
+        overlay.write_text(json.dumps(keys))
+        commands.append(["--config_path", *files, str(overlay)])
+    runs.train_on_ranks(commands)
+    for name in names:
+        assert runs.logged_steps(tmp_path / name) == [1, 2]
+        assert any("projector" in key for key in runs.weights(tmp_path / name))
 
 
-@pytest.fixture(scope="module")
-def finished(rows, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("recipes")
-    start = runs.train(folder / "start", rows)
-    commands = [stand_ins(name, rows, folder, start) for name in RECIPES]
-    runs.train_on_ranks([words for words, several in commands if several])
-    for words in (words for words, several in commands if not several):
-        train.main(words)
-    return folder
-
-
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_recipe_trains_for_two_steps(name, finished):
-    assert runs.logged_steps(finished / name) == [1, 2]
-    assert any("projector" in key for key in runs.weights(finished / name))
-
-
-def test_adapting_reports_wer_and_distillation_loss_before_and_after(finished, rows):
-    lines = read_rows(finished / "adapt.yaml/metrics.jsonl")
+def test_adapting_reports_wer_and_distillation_loss_before_and_after(rows, tmp_path):
+    run = api.train(**stand_ins("adapt.yaml", rows, tmp_path / "run", runs.train(tmp_path / "start", rows))).output_dir
+    lines = read_rows(run / "metrics.jsonl")
     assert [line["step"] for line in lines if f"eval/{rows}/wer" in line] == [0, 2]
-    assert [line["step"] for line in lines if "val_loss" in line][::2] == [0, 2]
-    assert (finished / "adapt.yaml/before/results.json").exists()
+    assert [line["step"] for line in lines if "val_loss" in line] == [0, 2]
+    assert (run / "before/results.json").exists()
 
 
 @pytest.mark.parametrize(
@@ -69,7 +44,13 @@ def test_adapting_reports_wer_and_distillation_loss_before_and_after(finished, r
 def test_a_large_recipe_fits_the_hardware_that_it_names(name, llm, processes, memory, capsys):
     shapes = runs.ROOT / "configs/shapes"
     models = ["--text_model", shapes / f"llama-{llm}", "--audio_model", shapes / "whisper-large-v3-turbo"]
-    plan.main([*recipe_flags(name), *map(str, [*models, "--num_processes", processes, "--device_memory_gb", memory])])
+    plan.main(
+        [
+            "--config_path",
+            *recipe_files(name),
+            *map(str, [*models, "--num_processes", processes, "--device_memory_gb", memory]),
+        ]
+    )
     assert "It fits" in capsys.readouterr().out
 
 
