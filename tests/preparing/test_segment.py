@@ -77,8 +77,9 @@ def test_a_call_is_cut_between_its_clips_a_side_at_a_time_and_then_transcribed(s
 
 
 @pytest.mark.skipif(not os.environ.get("ULTRAVOX_TEST_LONG"), reason="joins and cuts an hour of speech")
-@pytest.mark.parametrize("gap", [0, 1, 2])
-def test_an_hour_is_cut_in_flat_memory_and_rarely_in_speech(shared, gap, tmp_path):
+# The shorter the gap between two clips, the more often a reader's own pause is longer, and is cut instead.
+@pytest.mark.parametrize(("gap", "most_in_clip"), [(0, 0.85), (1, 0.15), (2, 0.05)])
+def test_an_hour_is_cut_in_flat_memory_and_rarely_in_speech(shared, gap, most_in_clip, tmp_path):
     join_clips(shared, tmp_path / "short.wav", 300, gap)
     speaking = join_clips(shared, tmp_path / "hour.wav", 3600, gap)
     short_peak = traced_segment(input=tmp_path / "short.wav", output=tmp_path / "short.jsonl")[1]
@@ -89,8 +90,7 @@ def test_an_hour_is_cut_in_flat_memory_and_rarely_in_speech(shared, gap, tmp_pat
     print(f"{speaking.max()} clips, {len(rows)} rows: {in_speech=:.3f}, {in_clip=:.3f}, {lost=:.4f}")
     print(f"{seconds:.0f} CPU s; heap {short_peak >> 20} MiB for 5 min, {peak >> 20} for 60; resident +{grown >> 10}")
     assert in_speech <= 0.05 and lost < 0.01 and peak < 1.2 * short_peak and grown < 50 << 10
-    # With no gap, the pause between two clips is no longer than those within one.
-    assert in_clip <= 0.05 or gap < 2
+    assert in_clip <= most_in_clip
 
 
 def test_cues_are_joined_up_to_the_limit_whether_a_folder_or_a_manifest_names_the_recording(tmp_path):
