@@ -20,6 +20,10 @@ test-gpu *args:
 test-gguf *args:
     scripts/test-gguf "$@"
 
+# Ask exports for their replies on other versions of transformers
+test-transformers *args:
+    scripts/test-transformers "$@"
+
 # Install from a wheel and from a git URL, and train the demo with each
 test-install *args:
     scripts/test-install "$@"

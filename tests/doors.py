@@ -103,14 +103,14 @@ def from_serve(model, clips, tokens):
 
 
 @contextlib.contextmanager
-def remote_code(scratch, python=sys.executable, **variables):
+def remote_code(scratch, **variables):
     """Gives a function that asks a folder's own code, in one other process that cannot import this package.
 
     That function raises RuntimeError with the error that the other process met.
     """
     environment = {**os.environ, "HF_MODULES_CACHE": str(scratch / "modules"), "PYTHONPATH": "", **variables}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([python, "-P", ALONE], cwd=scratch, env=environment, **pipes) as process:
+    with subprocess.Popen([sys.executable, "-P", ALONE], cwd=scratch, env=environment, **pipes) as process:
 
         def ask(model, requests, tokens):
             print(json.dumps([str(model), requests, tokens]), file=process.stdin, flush=True)

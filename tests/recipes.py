@@ -2,10 +2,21 @@
 
 import re
 
+import soundfile
+
 from tests import runs, tiny_models
+from tests.chat_templates import NO_TOOLS_TEMPLATE, TOOLS, calls
+from tests.recordings import speech, write_rows
+from ultravox import api
 from ultravox.cli.layered_settings import over_files
 
 RECIPES = sorted(path.name for path in (runs.ROOT / "configs").glob("*.yaml"))
+CALLS = [("walk", {"to": "up"}), ("walk", {"to": "down", "steps": 2}), ("walk", {"to": "up left"}), ("halt", {})]
+# XLA needs an environment of its own, and tests/training/setup starts the recipes' ranks.
+ONE_PROCESS = {"backend": "auto", "use_fsdp": False}
+# A grammar holds only a model that begins a call, so that one must really learn. Its LLM, as SmolLM2, knows no tools.
+LEARNS_CALLS = {"max_steps": 80, "batch_size": 4, "lr": 0.01, "chat_template": NO_TOOLS_TEMPLATE}
+LEARNS_CALLS |= {"text_model_lora_config": {"unfreeze_layers": ["embed_tokens"]}}
 
 
 def _command(name):
@@ -41,3 +52,25 @@ def stand_ins(name, rows, folder, start):
     for key in own.keys() & {"val_sets", "eval_sets"}:
         keys[key] = [one | {"name": rows} if isinstance(one, dict) else rows for one in own[key][:1]]
     return keys | {"eval_max_tokens": 2}
+
+
+def _rows_for(recipe, folder):
+    """A clip of each phrase, with its transcript or, for a recipe that makes calls, with a call."""
+    folder.mkdir()
+    rows = [{"audio": f"{text}.wav", "text": text} for text in tiny_models.PHRASES]
+    for row in rows:
+        # Before half a minute of padding, a tiny LLM would hear no difference between short clips.
+        word_seconds = 29.5 / len(row["text"].split()) if recipe.get("pad_audio_to_30s") else 0.2
+        soundfile.write(folder / row["audio"], speech(row["text"], word_seconds=word_seconds), 16000)
+    if recipe.get("constrain"):
+        for row, call in zip(rows, CALLS, strict=True):
+            row |= {"messages": [{"role": "user", "content": "<|audio|>"}, calls(call)], "tools": TOOLS}
+    return write_rows(folder / "rows.jsonl", rows)
+
+
+def train_recipe(name, run, start=None):
+    """Trains into the folder `run`, in this process, and returns the manifest."""
+    recipe = recipe_keys(name)
+    manifest = _rows_for(recipe, run.with_name(f"{run.name}-rows"))
+    api.train(**stand_ins(name, manifest, run, start) | ONE_PROCESS | (LEARNS_CALLS if recipe.get("constrain") else {}))
+    return manifest

@@ -4,35 +4,12 @@ import json
 
 import gguf
 import pytest
-import soundfile
 
 from tests import doors, runs, tiny_models
-from tests.chat_templates import NO_TOOLS_TEMPLATE, TOOLS, calls
-from tests.recipes import RECIPES, recipe_keys, stand_ins
-from tests.recordings import speech, write_rows
+from tests.recipes import RECIPES, recipe_keys, train_recipe
 from ultravox import api
 
 TOKENS = 24
-CALLS = [("walk", {"to": "up"}), ("walk", {"to": "down", "steps": 2}), ("walk", {"to": "up left"}), ("halt", {})]
-# XLA needs an environment of its own, and tests/training/setup starts the recipes' ranks.
-ONE_PROCESS = {"backend": "auto", "use_fsdp": False}
-# A grammar holds only a model that begins a call, so that one must really learn. Its LLM, as SmolLM2, knows no tools.
-LEARNS_CALLS = {"max_steps": 80, "batch_size": 4, "lr": 0.01, "chat_template": NO_TOOLS_TEMPLATE}
-LEARNS_CALLS |= {"text_model_lora_config": {"unfreeze_layers": ["embed_tokens"]}}
-
-
-def rows_for(recipe, folder):
-    """A clip of each phrase, with its transcript or, for a recipe that makes calls, with a call."""
-    folder.mkdir()
-    rows = [{"audio": f"{text}.wav", "text": text} for text in tiny_models.PHRASES]
-    for row in rows:
-        # Before half a minute of padding, a tiny LLM would hear no difference between short clips.
-        word_seconds = 29.5 / len(row["text"].split()) if recipe.get("pad_audio_to_30s") else 0.2
-        soundfile.write(folder / row["audio"], speech(row["text"], word_seconds=word_seconds), 16000)
-    if recipe.get("constrain"):
-        for row, call in zip(rows, CALLS, strict=True):
-            row |= {"messages": [{"role": "user", "content": "<|audio|>"}, calls(call)], "tools": TOOLS}
-    return write_rows(folder / "rows.jsonl", rows)
 
 
 @pytest.fixture(scope="module")
@@ -52,8 +29,7 @@ def from_remote_code(tmp_path_factory):
 def test_a_recipe_gives_one_reply_through_every_door(name, start, from_remote_code, tmp_path):
     recipe, run = recipe_keys(name), tmp_path / "run"
     makes_calls, reads_hints = bool(recipe.get("constrain")), recipe.get("hint_config", {}).get("enabled")
-    manifest = rows_for(recipe, tmp_path / "data")
-    api.train(**stand_ins(name, manifest, run, start) | ONE_PROCESS | (LEARNS_CALLS if makes_calls else {}))
+    manifest = train_recipe(name, run, start)
     config = json.loads((run / "config.json").read_text())
     for key in recipe.keys() & {"ctc_guide", "loop_guard_tokens", "constrain", "pad_audio_to_30s"}:
         assert config[key] == recipe[key], "training turned a feature off"
