@@ -8,8 +8,8 @@ from tests import tiny_models
 from ultravox.data.conversations import read_conversation
 from ultravox.data.settings import SetEntry
 from ultravox.data.sources.records import Record
-from ultravox.data.tokenization import AUDIO_ID, END_OF_TURN, ChatTokenizer
-from ultravox.model.chat.chat_text import ChatText
+from ultravox.data.tokenization import END_OF_TURN, ChatTokenizer
+from ultravox.model.chat.chat_text import AUDIO_ID, ChatText
 
 TALK = [
     {"role": "user", "content": "one"},
@@ -45,12 +45,12 @@ def under_loss(sequence):
 )
 def test_each_mask_marks_the_same_tokens_for_student_and_teacher(mask, wanted, ends):
     chat = tokenized({"messages": TALK}, loss_mask_type=mask)
-    assert under_loss(chat.with_audio([9])) == under_loss(chat.with_transcripts()) == wanted
+    assert under_loss(chat.with_clips([[AUDIO_ID] * 9])) == under_loss(chat.with_transcripts()) == wanted
     assert (chat.sequence.marks == END_OF_TURN).sum() == ends
 
 
 def test_the_mask_all_leaves_out_only_the_audio_and_the_first_token():
-    row = tokenized({"messages": TALK}, loss_mask_type="all").with_audio([9])
+    row = tokenized({"messages": TALK}, loss_mask_type="all").with_clips([[AUDIO_ID] * 9])
     assert len(row.targets) == len(row.ids) - 10
 
 

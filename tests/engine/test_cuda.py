@@ -18,7 +18,6 @@ from ultravox.engine.forward.attention import FlashAttention, Reach, attention_f
 from ultravox.engine.forward.llm_families import FAMILIES
 from ultravox.engine.forward.runner import on_device
 from ultravox.engine.forward.segments import Segment, lay_out_segments
-from ultravox.engine.generate import reply_attention
 from ultravox.model.input_errors import InputError
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -100,9 +99,8 @@ def test_a_slurm_task_that_sees_one_gpu_trains_whatever_its_local_rank(rows, tmp
 )
 def test_generation_gives_the_cpus_replies_as_the_cache_grows(family, compiles, rows, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    monkeypatch.setitem(reply_attention._COLUMN_STEP, "cuda", 16)
     run = runs.train(tmp_path / "run", rows, text_model=tiny_models.llm(family), max_steps=1)
-    flags = ["--eval_max_tokens", "24", "--data_type", "float32"]
+    flags = ["--eval_max_tokens", "130", "--data_type", "float32"]
     on_gpu = predicted(run, rows, tmp_path / "gpu", *flags, "--device", "cuda", "--torch_compile", str(compiles))
     on_cpu = predicted(run, rows, tmp_path / "cpu", *flags, "--device", "cpu")
     assert sum(ours == theirs for ours, theirs in zip(on_gpu, on_cpu, strict=True)) >= len(on_cpu) - 1  # a near tie

@@ -9,14 +9,14 @@ import jiwer
 import pytest
 import transformers
 
-from tests import runs, tiny_models
+from tests import answering, runs, tiny_models
 from tests.evaluation.scores import predicted, words
 from tests.recordings import read_rows, spoken_rows, write_rows
 from ultravox import evaluate
 from ultravox.engine.forward.runner import ModelRunner
 from ultravox.model.audio.waveforms import read_audio
+from ultravox.model.chat.messages import DEFAULT_PROMPT
 from ultravox.model.input_errors import InputError
-from ultravox.serving.chat_session import ChatSession
 
 
 def test_predictions_are_the_same_and_in_order_in_any_batch_and_under_fsdp(overfitted, tmp_path):
@@ -118,14 +118,14 @@ def test_the_loop_guard_is_saved_with_the_model_and_applies_everywhere(family, r
     keys = {"text_model_lora_config": everything, "max_response_tokens": 64, "max_steps": 20, "batch_size": 1}
     run = runs.train(tmp_path / "run", endless, text_model=tiny_models.llm(family), loop_guard_tokens=2, **keys)
     pipe = transformers.pipeline(model=str(run), trust_remote_code=True, device="cpu")
-    inputs = pipe.preprocess([clip])
+    inputs = pipe.processor(pipe.processor.chat.render([{"role": "user", "content": DEFAULT_PROMPT}]), clip)
     for flags, options, guarded in ([], {}, True), (["--loop_guard_tokens", 0], {"loop_guard_tokens": 0}, False):
         written = pipe.model.generate(**inputs, max_new_tokens=60, **options).shape[1] - inputs["input_ids"].shape[1]
         assert (written < 60) == guarded
         (found,) = predicted(run, endless, tmp_path, "--eval_max_tokens", 60, *flags)
         assert found["prediction"] == pipe(clip, max_new_tokens=60, **options)
         assert (found["prediction"] == "go up", found["message"]["finish_reason"]) == (guarded, "length")
-    session = ChatSession(ModelRunner(pipe.model), pipe.processor)
+    session = answering.session(ModelRunner(pipe.model), pipe.processor)
     assert "".join(session.reply(None, [read_audio(clip)])) == "go up"
 
 

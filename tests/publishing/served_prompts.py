@@ -3,7 +3,8 @@
 from tests import runs
 from tests.chat_templates import NO_TOOLS_TEMPLATE, TOOLS
 from ultravox import UltravoxProcessor
-from ultravox.model.request import conversation_of
+from ultravox.model.pipeline import read_request
+from ultravox.model.request import with_defaults
 
 SYSTEM, PROMPT = 'Say "{{ 7 * 7 }}" -%} \\n\n', "go <|audio|> left"
 
@@ -19,4 +20,4 @@ def model_with_defaults(folder, rows, **keys):
 
 
 def here(processor, **request):
-    return processor.chat.render(*conversation_of(request, processor.config))
+    return processor.chat.render(*with_defaults(processor.config, read_request(request)))

@@ -47,7 +47,7 @@ def test_widening_leaves_what_the_llm_hears_of_real_speech(shared):
     wide.load_state_dict(widened_tensors(model, width), strict=False)
     chunks = UltravoxProcessor.from_pretrained(folder).features(read_audio(min((shared / "compat/clips").iterdir())))
     with torch.no_grad():
-        (wanted,), (heard,) = model.hear(chunks[:1]), wide.hear(chunks[:1])
+        (wanted,), (heard,) = model.project(model.encode(chunks[:1])), wide.project(wide.encode(chunks[:1]))
     assert (heard - wanted).norm() < 0.01 * wanted.norm()
 
 

@@ -13,7 +13,7 @@ import soundfile
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.recordings import speech
-from ultravox.serving.chat_session import ChatSession, open_session
+from ultravox.engine.generate.responder import Responder
 from ultravox.serving.routes import Service
 from ultravox.serving.running import http_server
 from ultravox.serving.settings import ServeSettings
@@ -51,7 +51,7 @@ def until(condition, seconds=30):
 @dataclass
 class Served:
     url: str
-    session: ChatSession
+    responder: Responder
     client: openai.OpenAI
     http: httpx.Client
 
@@ -77,22 +77,22 @@ class Served:
     @contextlib.contextmanager
     def endless(self, delay=0.01):
         """The model writes one word for ever, and slowly, as a lost one does."""
-        (word,) = self.session.processor.chat.encode(" go")
+        (word,) = self.responder.processor.chat.encode(" go")
 
         def lost(_head, _inputs, scores):
             time.sleep(delay)
             scores[..., word] = 1e4
 
-        with self.session.model.language_model.get_output_embeddings().register_forward_hook(lost):
+        with self.responder.runner.model.language_model.get_output_embeddings().register_forward_hook(lost):
             yield
 
 
 @contextlib.contextmanager
 def serving(model, with_page=False, **keys):
-    settings = ServeSettings(str(model), data_type="float32", device="cpu", **keys)
-    service = Service(session := open_session(settings), settings)
+    settings = ServeSettings(model=str(model), data_type="float32", device="cpu", **keys)
+    service = Service(settings)
     server = http_server(service.app(None, with_page))
-    with listen(settings.host, 0, "serve") as listener, service.scheduler:
+    with listen(settings.host, 0, "serve") as listener, service.engine:
         url, thread = url_of(listener), threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
@@ -100,7 +100,7 @@ def serving(model, with_page=False, **keys):
                 openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client,
                 httpx.Client(base_url=url, timeout=60) as http,
             ):
-                yield Served(url, session, client, http)
+                yield Served(url, service.responder, client, http)
         finally:
             server.should_exit = True
             thread.join()

@@ -26,9 +26,7 @@ both_ways = pytest.mark.parametrize("stream", [False, True])
 
 
 def outcome(message, reason):
-    calls = [
-        (call["id"], call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"] or []
-    ]
+    calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"] or []]
     return message["content"] or "", calls, reason
 
 
@@ -72,7 +70,7 @@ def assert_as_evaluated(server, manifest, wanted, **options):
 def test_replies_and_calls_are_those_of_evaluate_streamed_or_not_alone_and_among_sixteen(served, learnt, tmp_path):
     wanted = evaluated(*learnt, tmp_path)
     assert [words for words, _, _ in wanted] == ["up", "down", "left", *TEXTS[3:], "two up", "right", ""]
-    assert [name for _, name, _ in wanted[-1][1]] == ["walk", "halt"]
+    assert [name for name, _ in wanted[-1][1]] == ["walk", "halt"]
     assert_as_evaluated(served, learnt[1], wanted)
 
 
@@ -80,7 +78,7 @@ def test_an_llm_outside_the_packed_families_is_served_too(tmp_path):
     clips = manifest(tmp_path / "data", 5)
     model = runs.train(tmp_path / "run", clips, text_model=tiny_models.llm("gpt_neox"), do_train=False)
     with serving(model) as server:
-        assert not server.session.runner.packs_tokens
+        assert not server.responder.runner.packs_tokens
         assert_as_evaluated(server, clips, evaluated(model, clips, tmp_path / "out", eval_max_tokens=5), max_tokens=5)
 
 
@@ -95,7 +93,7 @@ def test_clips_may_be_data_urls_or_be_placed_by_the_text(served):
 
 @both_ways
 def test_usage_counts_the_prompt_its_audio_and_what_was_known(served, stream):
-    processor, clip = served.session.processor, speech("up", word_seconds=0.3 + stream / 1000)
+    processor, clip = served.responder.processor, speech("up", word_seconds=0.3 + stream / 1000)
     inputs = processor(processor.chat.render([{"role": "user", "content": PROMPT}]), [clip])
     length, heard, start = (
         inputs["input_ids"].shape[1],
@@ -136,7 +134,7 @@ def test_sampling_follows_the_seed_and_idle_options_leave_it_greedy(served):
 
 def test_tool_choice_is_obeyed(served):
     def called(text, **options):
-        return [name for _, name, _ in answered(served, [user(audio(text))], tools=TOOLS, max_tokens=40, **options)[1]]
+        return [name for name, _ in answered(served, [user(audio(text))], tools=TOOLS, max_tokens=40, **options)[1]]
 
     assert called("down two") == called("down two", tool_choice="required") == ["walk", "halt"]
     assert called("down two", tool_choice="none") == []
@@ -243,15 +241,20 @@ def test_a_busy_port_or_an_empty_key_is_refused_before_the_model_loads(served):
         serve.main(["--model", "absent", "--api_key", ""])
 
 
+def test_a_client_that_keeps_no_history_still_gets_a_new_id_for_each_call(served):
+    made = [served.ask(user(audio("down two")), tools=TOOLS).choices[0].message.tool_calls for _ in range(2)]
+    assert len({call.id for calls in made for call in calls}) == 4
+
+
 def test_a_conversations_clips_are_encoded_once_and_hot_words_reach_the_prompt(served):
     asked, passes = user(audio(wav(speech("down two", word_seconds=0.21)))), []
-    with served.session.model.audio_tower.conv1.register_forward_hook(lambda *_: passes.append(1)):
+    with served.responder.runner.model.audio_tower.conv1.register_forward_hook(lambda *_: passes.append(1)):
         first = served.ask(asked, max_tokens=3)
         second = served.ask(asked, first.choices[0].message, user("go"), max_tokens=3)
-    assert (len(passes), second.usage.prompt_tokens_details.cached_tokens) == (1, first.usage.prompt_tokens)
+    assert (len(passes), second.usage.prompt_tokens_details.cached_tokens) == (1, first.usage.total_tokens - 1)
     with_terms = served.ask(asked, max_tokens=1, extra_body={"hot_words": ["left"]})
     assert with_terms.usage.prompt_tokens > first.usage.prompt_tokens
-    with pytest.raises(openai.BadRequestError, match="trained without them"):
+    with pytest.raises(openai.BadRequestError, match="trained without hints"):
         served.ask(asked, extra_body={"hints": True})
 
 

@@ -9,12 +9,12 @@ import soundfile
 import transformers
 import wandb
 
-from tests import runs, tiny_models
+from tests import answering, runs, tiny_models
 from tests.recordings import noise, read_rows
 from ultravox import infer
 from ultravox.cli.layered_settings import parse_settings
+from ultravox.model.chat.messages import DEFAULT_PROMPT
 from ultravox.model.input_errors import InputError
-from ultravox.serving.chat_session import ChatSession, load_model
 from ultravox.serving.reply_settings import InferSettings
 
 
@@ -31,11 +31,12 @@ def clip_and_text(overfitted, index=3):
     return overfitted[1].replace("rows.jsonl", f"{index}.wav"), read_rows(overfitted[1])[index]["text"]
 
 
-def test_infer_prints_the_reply_and_refuses_a_prompt_without_its_clip(overfitted, ask):
+def test_infer_prints_the_reply_and_puts_a_clip_that_the_prompt_does_not_place_at_its_end(overfitted, ask):
     clip, text = clip_and_text(overfitted)
     assert ask("--audio", clip) == text + "\n"
-    with pytest.raises(InputError, match=r"0 <\|audio\|> placeholder\(s\) for 1 audio clip"):
-        ask("--audio", clip, "--prompt", "What is this?")
+    assert ask("--audio", clip, "--prompt", DEFAULT_PROMPT.removesuffix(" <|audio|>")) == text + "\n"
+    with pytest.raises(InputError, match=r"2 <\|audio\|> placeholder\(s\) for 1 audio clip"):
+        ask("--audio", clip, "--prompt", "<|audio|> or <|audio|>?")
 
 
 def test_infer_hears_one_part_of_one_side_of_a_call_and_says_when_it_is_cut_off(overfitted, ask, tmp_path, capsys):
@@ -74,27 +75,28 @@ def test_chat_takes_a_turn_for_each_line(overfitted, ask, monkeypatch):
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma2", "gpt_neox"])
 def test_a_chat_gives_the_replies_of_the_whole_conversation_read_afresh(family, rows, tmp_path):
     run = runs.train(tmp_path, rows, text_model=tiny_models.llm(family), do_train=False)
-    session, clips = ChatSession(*load_model(str(run), "cpu", "float32"), "go"), []
+    session, clips = answering.session(*answering.loaded(run), "go", max_new_tokens=6), []
     pipe = transformers.pipeline(model=str(run), trust_remote_code=True, device="cpu")
     for prompt, heard in [("one <|audio|>", [noise(4000)]), ("two", []), ("<|audio|> up", [noise(9000, 1)])]:
-        abandoned = session.reply("stop", [], max_new_tokens=50)
+        abandoned = session.reply("stop", [])
         if len(clips) == 1 and heard:
             next(abandoned)
             abandoned.close()
         clips += heard
-        wanted = pipe({"audio": clips, "turns": session.turns, "prompt": prompt}, max_new_tokens=6)
-        assert "".join(session.reply(prompt, heard, max_new_tokens=6)) == wanted
+        turns = session.so_far.turns or [{"role": "system", "content": "go"}]
+        wanted = pipe({"audio": clips, "turns": turns, "prompt": prompt}, max_new_tokens=6)
+        assert "".join(session.reply(prompt, heard)) == wanted
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "gpt_neox"])
+@pytest.mark.parametrize("family", ["gemma3_text", "llama"])
 def test_a_later_turn_reads_only_its_own_tokens(family, rows, tmp_path):
     run = runs.train(tmp_path, rows, text_model=tiny_models.llm(family), do_train=False)
-    session, lengths = ChatSession(*load_model(str(run), "cpu", "float32"), "go " * 100), []
-    session.model.language_model.base_model.layers[-1].register_forward_hook(
+    session, lengths = answering.session(*answering.loaded(run), "go " * 100, max_new_tokens=3), []
+    session.responder.runner.model.language_model.base_model.layers[-1].register_forward_hook(
         lambda _, inputs, __: lengths.append(inputs[0].shape[1])
     )
     for _ in range(2):
-        "".join(session.reply("<|audio|>", [noise(4000)], max_new_tokens=3))
+        "".join(session.reply("<|audio|>", [noise(4000)]))
     first, second = (length for length in lengths if length > 1)
     assert second < 30 and first > 100
 

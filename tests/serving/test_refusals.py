@@ -150,7 +150,7 @@ def test_a_fault_in_the_model_is_told_and_the_server_goes_on(served, log):
     def fail(*_):
         raise MemoryError("no room")
 
-    with served.session.model.language_model.get_output_embeddings().register_forward_hook(fail):
+    with served.responder.runner.model.language_model.get_output_embeddings().register_forward_hook(fail):
         assert_refused(served.http.post(CHAT, json=GO | {"stream": True}), 500, "Its log has the cause")
     assert "no room" in log.text and served.words(user(audio("up"))) == "up"
 

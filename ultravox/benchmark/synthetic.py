@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import tempfile
 import types
 from collections.abc import Callable, Iterator
@@ -20,14 +21,17 @@ from ultravox.cli.typed_values import convert
 from ultravox.cli.value_checks import one_of
 from ultravox.data.settings import DISTILLATION, loss_name
 from ultravox.engine.forward.audio_packing import AudioChunk
-from ultravox.engine.generate.decoding import Decoding
-from ultravox.engine.generate.generation import generate
+from ultravox.engine.generate.responder import answering, drain, scheduler_for
+from ultravox.engine.generate.rows import Row
+from ultravox.model.chat.chat_text import AUDIO_ID
 from ultravox.model.input_errors import InputError
+from ultravox.model.request import Options, PreparedRequest
 from ultravox.runtime.hardware import choose_device, choose_dtype, tune_allocator
 from ultravox.runtime.prefetch import prefetch
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.batching.batches import Collator
-from ultravox.training.cache.store import FrozenCache, group_sizes
+from ultravox.training.cache.policy import group_sizes
+from ultravox.training.cache.store import FrozenCache
 from ultravox.training.objectives.alignment import Aligner
 from ultravox.training.objectives.root import TrainingRoot
 from ultravox.training.objectives.warm_step import WarmStep
@@ -55,7 +59,7 @@ def _clips(rows: RandomRows, collator: Collator, indices: range) -> Any:
 
 @torch.no_grad()
 def _fill(cache: FrozenCache, root: TrainingRoot, rows: RandomRows, collator: Collator, settings: Any) -> None:
-    clips_per_group, texts_per_group = group_sizes(root.model.device)
+    clips_per_group, texts_per_group = group_sizes(root)
     jobs: list[Any] = [(_clips, clips_per_group, root.encode, "frames", "0")]
     jobs += [(_texts, texts_per_group, root.teach, "states", "states")] if rows.distil else []
     with cache.writing_behind() as write:
@@ -107,12 +111,23 @@ def _time_generation(root: TrainingRoot, rows: RandomRows, steps: Any, settings:
     """Every reply runs to eval_max_tokens, as a random model next to never ends one."""
     rows = dataclasses.replace(rows, packer=dataclasses.replace(rows.packer, leaves_mels=False))
     batches, timeline = [rows.prompts(indices) for indices in steps], Timeline()
-    for inputs in batches:
-        if isinstance(root, BaselineRoot):
+    examples, marks = [list(map(rows.example, indices)) for indices in steps], itertools.count(AUDIO_ID, -1)
+    scheduler = None if isinstance(root, BaselineRoot) else scheduler_for(root, len(examples[0]))
+    for inputs, own in zip(batches, examples, strict=True):
+        if scheduler is None:
             placed = {name: root.place(tensor) for name, tensor in inputs.items()}
             root.model.generate(**placed, max_new_tokens=settings.eval_max_tokens).tolist()
         else:
-            generate(root, None, inputs, Decoding(settings.eval_max_tokens))
+            with answering(root):
+                audio = root.packer.lay_out([example.chunks[0] for example in own])
+                heard, prompts = root.hear(root.stacked_frames(audio), audio).split(audio.counts), []
+                for example, vectors, mark in zip(own, heard, marks, strict=False):
+                    ids = [
+                        mark if one == AUDIO_ID else one
+                        for one in example.student.ids[: example.student.targets[0]].tolist()
+                    ]
+                    prompts.append(PreparedRequest(ids, vectors, Options(max_new_tokens=settings.eval_max_tokens)))
+                drain(scheduler, list(map(Row, prompts)))
         timeline.add(len(inputs["input_ids"]), int(inputs["audio_lens"].sum()) / 100, None)
     return timeline
 

@@ -97,7 +97,7 @@ class RandomRows:
         tokens = -(-columns // (2 * self.config.stack_factor))
         targets = [ClipTarget(0, tokens, said)] if self.aligned else []
         teacher = chat.with_transcripts() if self.distil else None
-        return Example(chat.with_audio([tokens]), chunks, seconds, teacher, targets=targets)
+        return Example(chat.with_clips([[AUDIO_ID] * tokens]), chunks, seconds, teacher, targets=targets)
 
     def prompts(self, indices: list[int]) -> dict[str, torch.Tensor]:
         """The rows up to their replies, as the processor would give them."""

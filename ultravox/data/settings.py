@@ -1,11 +1,13 @@
 """The settings that name and describe data sets."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ultravox.cli.value_checks import at_least, one_of
 from ultravox.model.input_errors import InputError
 
+CORPUS = Path(__file__).with_name("demo_corpus")
 CROSS_ENTROPY = "CrossEntropy"
 DISTILLATION = "KL_Divergence"
 LOSS_MASK_TYPES = ("last_assistant", "all_assistant", "after_audio", "all")

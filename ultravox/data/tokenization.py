@@ -9,6 +9,7 @@ from ultravox.model.chat.chat_text import AUDIO_ID, ChatText
 from ultravox.model.chat.messages import is_learnt
 from ultravox.model.chat.reply_writing import ReplyWriter
 from ultravox.model.input_errors import InputError
+from ultravox.model.request import spliced
 
 NO_LOSS, LOSS, END_OF_TURN = 0, 1, 2
 
@@ -38,22 +39,16 @@ class TokenizedChat:
     transcripts: list[list[int]] | None
     reply_was_cut: bool
 
-    def with_audio(self, token_counts: list[int], notes: list[list[int]] | None = None) -> TokenSequence:
-        """`notes` is the tokens that follow each clip."""
-        clips = zip(token_counts, notes or [[]] * len(token_counts), strict=True)
-        return self._splice([[AUDIO_ID] * count + note for count, note in clips])
-
     def with_transcripts(self) -> TokenSequence:
         if self.transcripts is None:
             raise InputError("The row has no 'text', which distillation's teacher reads in place of the audio.")
-        return self._splice(self.transcripts)
+        return self.with_clips(self.transcripts)
 
-    def _splice(self, clips: list[list[int]]) -> TokenSequence:
-        is_clip = self.sequence.ids == AUDIO_ID
-        repeats = np.ones(len(is_clip), np.int64)
-        repeats[is_clip] = [len(clip) for clip in clips]
-        ids = np.repeat(self.sequence.ids, repeats)
-        ids[ids == AUDIO_ID] = [token for clip in clips for token in clip]
+    def with_clips(self, clips: list[list[int]]) -> TokenSequence:
+        """`clips` is the ids that stand for each."""
+        repeats = np.ones(len(self.sequence.ids), np.int64)
+        repeats[self.sequence.ids == AUDIO_ID] = [len(clip) for clip in clips]
+        ids = np.array(spliced(self.sequence.ids.tolist(), clips), np.int64)
         return TokenSequence(ids, np.repeat(self.sequence.marks, repeats))
 
 

@@ -10,6 +10,7 @@ from ultravox.data.data_set import DataSet
 from ultravox.model.audio.processor import UltravoxProcessor
 from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, DEFAULT_PROMPT, is_learnt, uses_tools
 from ultravox.model.input_errors import InputError
+from ultravox.model.network.config import REPLY, TRANSCRIPT, UltravoxConfig
 from ultravox.model.request import default_prompt
 from ultravox.model.steering.call_constraint import CallConstraint, require_llguidance
 
@@ -39,13 +40,16 @@ def _way_of_asking(conversation: Conversation) -> dict[str, object]:
     }
 
 
-def replies_are_transcripts(processor: UltravoxProcessor, train_sets: list[DataSet]) -> bool:
-    """Whether that is what most rows with the model's default prompt teach."""
-    prompt, balance = default_prompt(processor.config, 1), 0.0
-    for conversation, weight in _sample(train_sets):
-        if conversation.turns[-1]["content"] == prompt and conversation.reply:
-            balance += weight if [conversation.reply["content"]] == (conversation.transcripts or [])[-1:] else -weight
-    return balance > 0
+def _task(config: UltravoxConfig, sample: list[tuple[Conversation, float]]) -> str | None:
+    """What most rows with the model's default prompt teach. Without a transcript, words may be either."""
+    prompt, weights = default_prompt(config), collections.defaultdict[str | None, float](float)
+    for conversation, weight in sample:
+        if conversation.turns[-1]["content"] == prompt and (reply := conversation.reply):
+            if said := conversation.transcripts:
+                weights[TRANSCRIPT if reply["content"] == said[-1] else REPLY] += weight
+            else:
+                weights[REPLY if reply.get("tool_calls") else None] += weight
+    return next((task for task in weights if weights[task] > sum(weights.values()) / 2), REPLY)
 
 
 def adopt_conversations(processor: UltravoxProcessor, train_sets: list[DataSet], loss_mask_type: str) -> None:
@@ -70,6 +74,9 @@ def adopt_conversations(processor: UltravoxProcessor, train_sets: list[DataSet],
             log.info("The model gets no %s, as none is shared by most training rows.", key)
         elif getattr(processor.config, key) is not None:
             log.info("The model's %s is that of its training rows: %.100s", key, commonest)
+    if counts:
+        processor.config.task = _task(processor.config, sample)
     if processor.config.constrain:  # so that a schema or a missing package is refused now, not after training
         require_llguidance()
-        CallConstraint(processor.replies, [processor.config.default_tools], processor.replies.writer.stop_ids)
+        if tools := processor.config.default_tools:
+            CallConstraint(processor.replies, tools, processor.replies.writer.stop_ids)

@@ -15,22 +15,19 @@ from ultravox.data.conversations import Conversation, read_conversation
 from ultravox.data.data_set import DataSet, SkippedRow
 from ultravox.data.settings import EvalConfig
 from ultravox.data.sources.records import estimated_seconds
-from ultravox.engine.generate.responder import Request
 from ultravox.evaluation.metrics.estimates import Answer
-from ultravox.evaluation.questions import questions_of
-from ultravox.model.audio.processor import UltravoxProcessor
+from ultravox.evaluation.questions import Question, questions_of
 from ultravox.model.audio.waveforms import SAMPLE_RATE
 from ultravox.model.chat.messages import with_transcripts
 from ultravox.model.chat.reply_reading import Reply
 from ultravox.model.input_errors import InputError
-from ultravox.model.listening.notes import with_notes
-from ultravox.model.steering.call_constraint import CallConstraint
+from ultravox.model.request import CheckedRequest, Options, Preparer
 from ultravox.runtime.journal import Journal
 from ultravox.runtime.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
-Respond = Callable[[list[Request]], list[Reply]]
+Respond = Callable[[list[CheckedRequest]], list[Reply]]
 # A row's number in its set, and that of the message in the row.
 Place = tuple[int, int]
 
@@ -56,7 +53,8 @@ class Answers:
 class Answerer:
     """Only the first rank has a `journal`."""
 
-    processor: UltravoxProcessor
+    preparer: Preparer
+    options: Options
     ranks: Ranks
     journal: Journal | None
     batch_size: int
@@ -68,20 +66,16 @@ class Answerer:
         rng = np.random.default_rng([self.seed, index])
         return [augment(clip.read(data_set.max_seconds), self.augmentations, rng) for clip in conversation.clips]
 
-    def _request(self, data_set: DataSet, index: int, conversation: Conversation, from_text: bool) -> Request:
-        turns, config = conversation.turns, self.processor.config
-        if from_text and conversation.clips:
+    def _request(self, data_set: DataSet, index: int, question: Question, from_text: bool) -> CheckedRequest:
+        conversation, options = question.conversation, dataclasses.replace(self.options, seed=(self.seed, index))
+        request = dataclasses.replace(question.request, options=options)
+        if not from_text:
+            request = dataclasses.replace(request, waveforms=self.waveforms(data_set, index, conversation))
+        elif conversation.clips:
             if conversation.transcripts is None:
                 raise InputError("The row has no 'text' for the LLM to read.")
-            turns = with_transcripts(turns, conversation.transcripts)
-        pieces = self.processor.chat.encode_around_audio(self.processor.chat.render(turns, conversation.tools))
-        waveforms = [] if from_text else self.waveforms(data_set, index, conversation)
-        tokens = sum(map(len, pieces)) + self.processor.estimated_tokens(waveforms)
-        if config.context_length and tokens >= config.context_length:
-            raise InputError(f"The row is too long: it has {tokens} tokens, and the LLM takes {config.context_length}.")
-        if config.constrain:  # a schema that cannot be followed costs this row, not its batch
-            CallConstraint(self.processor.replies, [conversation.tools], self.processor.replies.writer.stop_ids)
-        return Request(turns, waveforms, conversation.tools, (self.seed, index), conversation.hot_words)
+            request = dataclasses.replace(request, turns=with_transcripts(request.turns, conversation.transcripts))
+        return self.preparer.check(request)
 
     def _batch(self, data_set: DataSet, indices: list[int], respond: Respond, from_text: bool) -> dict[str, Any]:
         requests, asked, skipped = [], [], []
@@ -90,14 +84,13 @@ class Answerer:
             row = data_set.row(index)
             try:
                 conversation = read_conversation(row.record, row.entry)
-                questions = questions_of(conversation, self.processor, self.every_turn, wants_answer)
-                requests += [self._request(data_set, index, one.conversation, from_text) for one in questions]
+                questions = questions_of(conversation, self.preparer.processor, self.every_turn, wants_answer)
+                requests += [self._request(data_set, index, one, from_text) for one in questions]
                 asked += [(index, one) for one in questions]
             except InputError as error:
                 skipped.append((index, dataclasses.asdict(SkippedRow.of(row, error))))
         answered = []
         for (index, question), request, reply in zip(asked, requests, respond(requests), strict=True):
-            prompt = self.processor.chat.render(request.turns, request.tools)
             answer = Answer(
                 question.reference,
                 reply.text,
@@ -105,13 +98,13 @@ class Answerer:
                 reply.message,
                 question.is_about_calls,
                 hot_words=question.conversation.hot_words,
-                prompt=with_notes(self.processor.chat, prompt, reply.notes, reply.muted) if reply.notes else prompt,
+                prompt=reply.prompt or request.prompt.text,
             )
             answered.append((index, question.turn, dataclasses.asdict(answer)))
         return {
             "answered": answered,
             "skipped": skipped,
-            "audio_seconds": sum(len(clip) for request in requests for clip in request.waveforms) / SAMPLE_RATE,
+            "audio_seconds": sum(len(clip.waveform) for request in requests for clip in request.clips) / SAMPLE_RATE,
         }
 
     def _earlier(self, label: str) -> Answers:

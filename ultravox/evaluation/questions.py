@@ -9,16 +9,20 @@ from ultravox.model.audio.processor import UltravoxProcessor
 from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, is_learnt, with_transcripts, without_breaks
 from ultravox.model.input_errors import InputError
 from ultravox.model.network.config import UltravoxConfig
-from ultravox.model.request import default_prompt, with_defaults
+from ultravox.model.request import Request, default_prompt
 
 
 @dataclass(frozen=True)
 class Question:
-    """`conversation` ends at the reply that is scored, which is the row's message number `turn`, from 0."""
+    """`conversation` ends at the reply that is scored, which is the row's message number `turn`, from 0.
+
+    `request` asks for it, once it is given the clips.
+    """
 
     conversation: Conversation
     turn: int
     reference: str
+    request: Request
 
     @property
     def text(self) -> str:
@@ -34,15 +38,14 @@ class Question:
         return bool(reply.get("tool_calls") or (self.conversation.tools and not self.reference))
 
 
-def _as_a_caller_asks(conversation: Conversation, config: UltravoxConfig, wants_answer: bool) -> Conversation:
-    """With the model's defaults, as in the pipeline, unless the row wants a transcript, whatever the model's job."""
-    turns, reply = conversation.turns, conversation.reply or {}
-    if not wants_answer and conversation.transcripts and reply.get("content") == " ".join(conversation.transcripts):
-        return conversation
+def request_for(conversation: Conversation, config: UltravoxConfig, wants_answer: bool = True) -> Request:
+    """With the model's defaults, as a caller gets them, unless the row wants a transcript, whatever the model's job."""
+    turns, said, terms = conversation.turns, conversation.transcripts, conversation.hot_words or []
+    if not wants_answer and said and (conversation.reply or {}).get("content") == " ".join(said):
+        return Request(turns, system_prompt="", tools=conversation.tools or [], hot_words=terms)
     if not conversation.has_prompt:
         turns = [*turns[:-1], {"role": "user", "content": default_prompt(config, len(conversation.clips))}]
-    turns, tools = with_defaults(config, turns, conversation.tools)
-    return dataclasses.replace(conversation, turns=turns, tools=tools)
+    return Request(turns, tools=conversation.tools, hot_words=terms)
 
 
 def questions_of(
@@ -59,6 +62,8 @@ def questions_of(
                 {key: call["function"][key] for key in ("name", "arguments")} for call in reply.get("tool_calls", [])
             ]
             words = processor.chat.reasoning.split(processor.chat.with_reasoning_apart(reply)["content"])[1]
-            asked = _as_a_caller_asks(conversation.up_to(turn), processor.config, wants_answer)
-            questions.append(Question(asked, turn, json.dumps(calls, ensure_ascii=False) if calls else words))
+            request = request_for(asked := conversation.up_to(turn), processor.config, wants_answer)
+            tools = processor.config.default_tools if request.tools is None else request.tools
+            asked = dataclasses.replace(asked, turns=request.turns, tools=tools)
+            questions.append(Question(asked, turn, json.dumps(calls, ensure_ascii=False) if calls else words, request))
     return questions

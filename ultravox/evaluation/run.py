@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +10,19 @@ from ultravox.data.augment.augmentation import read_augmentations
 from ultravox.data.data_set import DataSet
 from ultravox.data.opening import cache_folder_of, open_sets
 from ultravox.data.survey import checked_surveys, log_surveys
-from ultravox.data.tokenization import ChatTokenizer
 from ultravox.engine.forward.runner import ModelRunner
-from ultravox.engine.generate.decoding import Decoding
 from ultravox.engine.generate.responder import Responder
 from ultravox.engine.kernels.compile_policy import Work, choose_compiling
 from ultravox.engine.loading.loader import load_runner
 from ultravox.engine.loading.sharding import build_mesh, release_gathered
 from ultravox.evaluation.answering import Answerer
+from ultravox.evaluation.decoding_settings import DecodingSettings
 from ultravox.evaluation.metrics.judge import with_judge
 from ultravox.evaluation.scoring import Evaluator, check_scoring
 from ultravox.evaluation.settings import EvaluateSettings
 from ultravox.model.audio.processor import UltravoxProcessor
-from ultravox.model.listening.notes import uses_hints
-from ultravox.model.network.config import DECODING_KEYS
-from ultravox.model.steering.ctc_guide import check_guide
+from ultravox.model.request import Options
+from ultravox.model.steering.call_constraint import require_llguidance
 from ultravox.model.weights.model_files import current_revision, portable_id
 from ultravox.model.weights.wandb_artifacts import local_source
 from ultravox.runs.history import read_history
@@ -37,6 +36,11 @@ _UNFINISHED_FILE = "predictions.partial-work"
 _TYPICAL_PROMPT_TOKENS, _TYPICAL_REPLY_TOKENS = 64, 32
 
 
+def _options(settings: EvaluateSettings) -> Options:
+    own = {field.name: getattr(settings, field.name) for field in dataclasses.fields(DecodingSettings)}
+    return Options(**own, max_new_tokens=settings.eval_max_tokens, temperature=settings.eval_temperature)
+
+
 def score_model(
     settings: EvaluateSettings,
     runner: ModelRunner,
@@ -48,9 +52,8 @@ def score_model(
     weights: Any,
 ) -> dict[str, dict[str, Any]]:
     """`source` is the model's folder or id, and `weights` changes whenever its weights do."""
-    decoding, sharded = Decoding(settings.eval_max_tokens, settings.eval_temperature), runner.is_sharded
-    hints = uses_hints(processor.config, settings.hints)
-    responder = Responder(runner, processor, decoding, ranks if sharded else None, hints)
+    options, responder = _options(settings), Responder(runner, processor, settings.eval_batch_size)
+    respond = functools.partial(responder.answer, lockstep=ranks if runner.is_sharded else None)
     augmentations = read_augmentations(settings.eval_augmentations, "eval_augmentations")
     opened: list[Journal] = []
     with contextlib.ExitStack() as stack:
@@ -58,18 +61,25 @@ def score_model(
         def open_journal() -> None:
             # All that the predictions depend on. The metric, the batch size and the ranks may change.
             identity = [weights, processor.config.to_dict(), processor.tokenizer.chat_template]
-            identity += [dataclasses.asdict(decoding), settings.seed, settings.eval_augmentations, settings.eval_turns]
-            identity += [hints, *((one.entry.name, one.max_seconds, one.identity()) for one in sets)]
+            identity += [dataclasses.asdict(options), settings.seed, settings.eval_augmentations, settings.eval_turns]
+            identity += [(one.entry.name, one.max_seconds, one.identity()) for one in sets]
             opened.append(stack.enter_context(journal(folder / _UNFINISHED_FILE, identity)))
 
         ranks.on_first(open_journal)
         own_journal = opened[0] if opened else None
         every_turn = settings.eval_turns == "all_assistant"
         answerer = Answerer(
-            processor, ranks, own_journal, settings.eval_batch_size, settings.seed, augmentations, every_turn
+            responder.preparer,
+            options,
+            ranks,
+            own_journal,
+            settings.eval_batch_size,
+            settings.seed,
+            augmentations,
+            every_turn,
         )
         name = Path(source).name if Path(source).is_dir() else source
-        evaluator = Evaluator(answerer, responder, settings.eval_references, settings.group_by)
+        evaluator = Evaluator(answerer, respond, settings.eval_references, settings.group_by)
         results = evaluator.run(sets, folder, name, read_history(source))
     release_gathered(runner)
     return results
@@ -85,14 +95,10 @@ def evaluate(settings: EvaluateSettings) -> None:
     processor = UltravoxProcessor.from_pretrained(source)
     config = processor.config
     config.dtype = choose_dtype(settings.data_type, ranks.device.type)
-    config.update({key: value for key in DECODING_KEYS if (value := vars(settings)[key]) is not None})
-    # A published model's config does not name its template's end of turn.
-    stops = ChatTokenizer(processor.chat).writer.stop_ids
-    config.stop_token_ids = list(dict.fromkeys([*stops, *(config.stop_token_ids or [])]))
     sets = with_judge(sets, settings.eval_judge)
     check_scoring(sets, settings.eval_references, settings.group_by, config)
-    uses_hints(config, settings.hints)
-    check_guide(config)
+    if _options(settings).with_defaults(config).constrain:
+        require_llguidance()
     folder = make_output_folder(Path(str(settings.output_dir)).expanduser())
     runner = load_runner(
         config, source, ranks.device, build_mesh(ranks, None) if settings.use_fsdp and ranks.size > 1 else None

@@ -11,7 +11,6 @@ from typing import Any
 
 from ultravox.data.conversations import read_conversation
 from ultravox.data.data_set import DataSet, SkippedRow
-from ultravox.engine.generate.responder import Request
 from ultravox.evaluation.answering import Answerer, Answers, Respond
 from ultravox.evaluation.groups import check_column, group_scores
 from ultravox.evaluation.metrics.languages import language_of
@@ -23,7 +22,7 @@ from ultravox.model.chat.reply_reading import Reply
 from ultravox.model.input_errors import InputError
 from ultravox.model.network.config import UltravoxConfig
 from ultravox.model.network.encoders import WHISPER
-from ultravox.model.steering.call_constraint import require_llguidance
+from ultravox.model.request import CheckedRequest, Request
 from ultravox.runs.history import RESULTS_FILE
 from ultravox.runtime.durable_files import write_atomically
 
@@ -45,8 +44,6 @@ def check_scoring(sets: list[DataSet], references: Sequence[str], group_by: str 
             raise InputError(f"eval_references {line} needs a model whose audio_model_id names a whole Whisper model.")
     if group_by and sets:
         check_column(sets, group_by)
-    if config.constrain and sets:
-        require_llguidance()
 
 
 def _spoken_language(metric: str, args: dict[str, Any]) -> str | None:
@@ -54,12 +51,12 @@ def _spoken_language(metric: str, args: dict[str, Any]) -> str | None:
     return None if metric in ("bleu", "chrf") else language_of(args)
 
 
-def _transcripts(transcriber: Transcriber, requests: list[Request]) -> list[list[str]]:
-    texts = iter(transcriber([clip for request in requests for clip in request.waveforms]))
-    return [[next(texts) for _ in request.waveforms] for request in requests]
+def _transcripts(transcriber: Transcriber, requests: list[CheckedRequest]) -> list[list[str]]:
+    texts = iter(transcriber([clip.waveform for request in requests for clip in request.clips]))
+    return [[next(texts) for _ in request.clips] for request in requests]
 
 
-def _transcribe(transcriber: Transcriber, requests: list[Request]) -> list[Reply]:
+def _transcribe(transcriber: Transcriber, requests: list[CheckedRequest]) -> list[Reply]:
     return [Reply.in_words(" ".join(texts)) for texts in _transcripts(transcriber, requests)]
 
 
@@ -81,15 +78,19 @@ class Evaluator:
     references: Sequence[str]
     group_by: str | None = None
 
-    def _cascade(self, transcriber: Transcriber, requests: list[Request]) -> list[Reply]:
+    def _cascade(self, transcriber: Transcriber, requests: list[CheckedRequest]) -> list[Reply]:
         turns = [
-            with_transcripts(request.turns, list(map(as_literal, texts)))
+            with_transcripts(request.prompt.turns, list(map(as_literal, texts)))
             for request, texts in zip(requests, _transcripts(transcriber, requests), strict=True)
         ]
-        return self.respond([Request(own, [], one.tools, one.seed) for own, one in zip(turns, requests, strict=True)])
+        asked = (
+            Request(own, system_prompt="", tools=one.prompt.tools or [], options=one.options)
+            for own, one in zip(turns, requests, strict=True)
+        )
+        return self.respond(list(map(self.answerer.preparer.check, asked)))
 
     def _transcriber(self, language: str | None) -> Transcriber:
-        config, device = self.answerer.processor.config, self.answerer.ranks.device
+        config, device = self.answerer.preparer.config, self.answerer.ranks.device
         data_type = str(config.dtype).removeprefix("torch.")
         return Transcriber(str(config.audio_model_id), language, device.type, data_type, config.audio_model_revision)
 

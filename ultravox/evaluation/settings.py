@@ -7,6 +7,7 @@ from typing import Any
 from ultravox.cli.layered_settings import structured
 from ultravox.cli.value_checks import at_least, one_of
 from ultravox.data.settings import DatasetArgs, SetChoice, SetEntry
+from ultravox.evaluation.decoding_settings import DecodingSettings
 from ultravox.model.input_errors import InputError
 
 
@@ -33,7 +34,7 @@ class JudgeSettings:
 
 
 @dataclass
-class EvaluateSettings:
+class EvaluateSettings(DecodingSettings):
     """Evaluation keys. A --config_path file may be a training recipe, whose other keys are passed over."""
 
     model: str = ""
@@ -53,14 +54,6 @@ class EvaluateSettings:
     """The longest reply."""
     eval_temperature: float = 0.0
     """Sampling temperature. 0 is greedy."""
-    loop_guard_tokens: int | None = None
-    """End a reply that loops for 16 times this many tokens, and drop its repeats. 0 is off. Unset: the model's."""
-    ctc_guide: float | None = None
-    """The weight of CTC's scores in a transcript, if the model was trained with one. 0 is off. Unset: the model's."""
-    constrain: bool | None = None
-    """Hold each tool call to its schema. Unset: the model's own setting."""
-    hints: bool | None = None
-    """false scores a model that was trained with Whisper's hints without them. Unset: the model's own setting."""
     eval_references: list[str] = structured()
     """Lines to compare with: whisper (the encoder's own), llm (reading the transcript), cascade (both in turn)."""
     eval_judge: JudgeSettings = field(default_factory=JudgeSettings)
@@ -87,7 +80,8 @@ class EvaluateSettings:
         if not (self.model and self.eval_sets):
             raise InputError("Give --model and --eval_sets.")
         at_least(1, self, "eval_batch_size", "eval_max_tokens", "num_processes")
-        at_least(0, self, "eval_temperature", "seed", "loop_guard_tokens", "ctc_guide")
+        at_least(0, self, "eval_temperature", "seed")
+        super().check()
         at_least(1, self.eval_judge, "max_tokens", prefix="eval_judge.")
         self.eval_references = reference_lines(self.eval_references)
         self.eval_turns = scored_turns(self.eval_turns)

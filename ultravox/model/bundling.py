@@ -61,6 +61,7 @@ def _read(module: str, seen: set[str]) -> list[_Definition]:
         else:
             names = _names_in(node, ast.Store) if isinstance(node, ast.Assign | ast.AnnAssign) else frozenset()
             names |= {node.name} if isinstance(node, ast.FunctionDef | ast.ClassDef) else set()
+            assert names, f"{module}, line {node.lineno}: a statement that defines nothing would be left out"
             text = "\n".join(lines[earlier.end_lineno : node.end_lineno]).strip("\n")
             found.append(_Definition(module, text, names, _names_in(node, ast.Load)))
     return found

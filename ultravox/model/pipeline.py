@@ -1,37 +1,75 @@
 """The `transformers.pipeline` that answers audio with text."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import torch
 import transformers
 
 from ultravox.model.audio.processor import UltravoxProcessor
-from ultravox.model.audio.waveforms import to_waveform
-from ultravox.model.chat.reply_reading import Prompt, Reply
-from ultravox.model.listening.notes import is_muted, note_of, read_hot_words, uses_hints, with_notes
+from ultravox.model.audio.waveforms import as_clips, to_waveform
+from ultravox.model.chat.messages import carried_audio, is_audio_part, read_list, read_messages, read_tools
+from ultravox.model.chat.reply_reading import Reply
+from ultravox.model.input_errors import InputError
+from ultravox.model.listening.heard_clips import by_clip, listen_plainly
+from ultravox.model.listening.notes import read_hot_words
 from ultravox.model.network.composite import UltravoxModel
-from ultravox.model.request import as_request, clips_of, conversation_of
-from ultravox.model.steering.call_constraint import CallConstraint
-from ultravox.model.steering.ctc_guide import CtcGuide, is_guided
-from ultravox.model.steering.trust import HintTrust
+from ultravox.model.request import Options, PreparedRequest, Preparer, Request, padded_inputs
+from ultravox.model.steering.protocol import steer_rows
+
+_INPUT_KEYS = ("audio", "audios", "sampling_rate", "prompt", "turns", "tools", "hot_words")
+# The pipeline samples with torch's own generator, and only the server sets the rest.
+_NOT_PIPELINE_OPTIONS = ("seed", "stop_ids", "needs_all_tokens", "context_tokens", "calls", "callable_tools")
 
 
-def sampling_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Generation arguments in which a temperature, top_p or top_k turns sampling on, and temperature 0 is greedy."""
-    options = {name: value for name, value in options.items() if value is not None}
-    shaping = options.keys() & {"temperature", "top_p", "top_k"}
-    if options.get("temperature") == 0:
-        return {name: value for name, value in options.items() if name not in shaping} | {"do_sample": False}
+def clips_of(given: dict[str, Any]) -> list[Any]:
+    if (audio := given.get("audios", given.get("audio"))) is not None:
+        return as_clips(audio)
+    contents = (turn.get("content") for turn in read_list(given.get("turns") or [], "turns") if isinstance(turn, dict))
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    return [clip for part in parts if is_audio_part(part) and (clip := carried_audio(part))]
+
+
+def read_request(given: Any, **for_all: Any) -> Request:
+    """One of the pipeline's inputs. A bare clip stands for a request with only that."""
+    given = given if isinstance(given, dict) and not given.keys() & {"array", "bytes", "path"} else {"audio": given}
+    if unknown := given.keys() - set(_INPUT_KEYS):
+        raise InputError(f"Unknown input key '{min(unknown)}'. The keys are: {', '.join(_INPUT_KEYS)}.")
+    given = for_all | {name: value for name, value in given.items() if value is not None}
+    return Request(
+        turns=read_messages(given.get("turns") or []),
+        waveforms=[to_waveform(clip, given.get("sampling_rate")) for clip in clips_of(given)],
+        prompt=given.get("prompt"),
+        tools=None if given.get("tools") is None else read_tools(given["tools"]),
+        hot_words=read_hot_words(given.get("hot_words")),
+    )
+
+
+def _take_options(arguments: dict[str, Any]) -> Options:
+    """Leaves in `arguments` those that only transformers' `generate` knows."""
+    names = arguments.keys() & {field.name for field in dataclasses.fields(Options)} - set(_NOT_PIPELINE_OPTIONS)
+    if "generation_config" in arguments and (longest := arguments["generation_config"].max_new_tokens):
+        arguments.setdefault("max_new_tokens", longest)
+        names.add("max_new_tokens")
+    if arguments.get("do_sample"):
+        arguments.setdefault("temperature", 1.0)
+        names.add("temperature")
+    stops = arguments.pop("eos_token_id", ())
+    own = {name: arguments.pop(name) for name in names}
+    return Options(**own, stop_ids=[stops] if isinstance(stops, int) else stops)
+
+
+def _generate_arguments(requests: list[PreparedRequest], given: dict[str, Any]) -> dict[str, Any]:
+    options = requests[0].options
+    own: dict[str, Any] = {"eos_token_id": list(options.stop_ids), "loop_guard_tokens": 0}
+    if "max_length" not in given:
+        own["max_new_tokens"] = max(request.options.max_new_tokens for request in requests)
+    if not options.temperature:
+        return own | given | ({"do_sample": False} if "do_sample" in given else {})
     # transformers would otherwise add its own top_k of 50.
-    return {"do_sample": True, "top_k": 0, **options} if shaping else options
-
-
-def _tokens_of(inputs: Any, clip: int) -> slice:
-    """Where in its row a clip of the processor's output stands."""
-    end = int(inputs["audio_num_chunks"][: clip + 1].sum())
-    chunks = slice(end - int(inputs["audio_num_chunks"][clip]), end)
-    start = int(inputs["audio_token_start_idx"][chunks][0])
-    return slice(start, start + int(inputs["audio_token_len"][chunks].sum()))
+    shaping = {"temperature": float(options.temperature), "top_k": options.top_k or 0, "top_p": options.top_p or 1.0}
+    return own | {"do_sample": True} | shaping | given
 
 
 class UltravoxPipeline(transformers.Pipeline):
@@ -49,78 +87,46 @@ class UltravoxPipeline(transformers.Pipeline):
     processor: UltravoxProcessor
 
     def __call__(self, inputs: Any, *args: Any, batch_size: int | None = None, **kwargs: Any) -> Any:
+        given = {name: value for name, value in {**self._forward_params, **kwargs}.items() if value is not None}
+        as_message, options = given.pop("return_message", False), _take_options(given)
+        for_all = {name: given.pop(name, None) for name in ("tools", "hot_words")}
         # Batches are made here because the stock collator cannot pad a varying number of audio chunks.
-        size, options = batch_size or self._batch_size or 1, {**self._forward_params, **kwargs}
-        as_message = options.pop("return_message", False)
-        for_all = {name: options.pop(name, None) for name in ("tools", "hot_words")}
-        requests = [as_request(one) for one in (inputs if isinstance(inputs, list) else [inputs])]
-        requests = [one | {name: for_all[name] for name in for_all if one.get(name) is None} for one in requests]
-        replies = [
-            reply.message if as_message else reply.text
-            for start in range(0, len(requests), size)
-            for reply in self._answer(requests[start : start + size], options)
-        ]
-        return replies if isinstance(inputs, list) else replies[0]
+        size, listed, replies = (
+            batch_size or self._batch_size or 1,
+            inputs if isinstance(inputs, list) else [inputs],
+            [],
+        )
+        for start in range(0, len(listed), size):
+            batch = [
+                dataclasses.replace(read_request(one, **for_all), options=options) for one in listed[start:][:size]
+            ]
+            replies += self.postprocess(self._forward(self.preprocess(batch), **given))
+        answers = [reply.message if as_message else reply.text for reply in replies]
+        return answers if isinstance(inputs, list) else answers[0]
 
-    def _prompt(self, request: dict[str, Any]) -> Prompt:
-        return self.processor.replies.prompt(*conversation_of(request, self.model.config))
-
-    def _answer(self, requests: list[dict[str, Any]], options: dict[str, Any]) -> list[Reply]:
-        config, stops = self.model.config, options.get("eos_token_id")
-        own = {name: getattr(config, name) for name in ("constrain", "loop_guard_tokens") if options.get(name) is None}
-        shared = {
-            "prompts": [self._prompt(request) for request in requests],
-            "stop_ids": [stops] if isinstance(stops, int) else stops or self.model.stop_ids,
-            "loop_guard_tokens": (options | own)["loop_guard_tokens"],
-        }
-        forward = {name: value for name, value in (options | own | shared).items() if name != "hints"}
-        return self.run_single(requests, {"hints": options.get("hints")}, forward, shared)
+    @functools.cached_property
+    def preparer(self) -> Preparer:
+        return Preparer(self.model, self.processor)
 
     def _sanitize_parameters(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         return {}, kwargs, {}
 
-    def preprocess(self, input_: list[Any], hints: bool | None = None, **_: Any) -> Any:
-        requests, config = [as_request(one) for one in input_], self.model.config
-        clips = [to_waveform(clip, request.get("sampling_rate")) for request in requests for clip in clips_of(request)]
-        terms = [read_hot_words(request.get("hot_words")) for request in requests for _ in clips_of(request)]
-        heard: list[Any] = [None] * len(clips)
-        if uses_hints(config, hints):
-            heard = self.model.hints(list(map(self.processor.features, clips)), terms)
-        notes = [note_of(config, hint, own) for hint, own in zip(heard, terms, strict=True)]
-        muted, texts, of_rows, guided, end = [is_muted(config, hint) for hint in heard], [], [], [], 0
-        for request in requests:
-            own = slice(end, end := end + len(clips_of(request)))
-            texts.append(with_notes(self.processor.chat, self._prompt(request).text, notes[own], muted[own]))
-            of_rows.append(heard[own])
-            is_last_guided = is_guided(config, conversation_of(request, config)[0], heard[own])
-            guided.append(muted[:end].count(False) - 1 if is_last_guided else None)
-        audible = [clip for clip, is_out in zip(clips, muted, strict=True) if not is_out]
-        inputs = self.processor(texts, audible, include_audio_num_chunks=True)
-        if config.ctc_guide:
-            inputs["guided"] = [None if clip is None else _tokens_of(inputs, clip) for clip in guided]
-        inputs.pop("audio_num_chunks", None)
-        return {**inputs, "hints": of_rows} if (config.hint_config or {}).get("trust") else inputs
+    def preprocess(self, input_: list[Request], **_: Any) -> list[PreparedRequest]:
+        checked = list(map(self.preparer.check, input_))
+        heard = listen_plainly(self.model, self.processor, [clip for one in checked for clip in one.clips])
+        return list(map(self.preparer.prepare, checked, by_clip(heard, (len(one.clips) for one in checked))))
 
     @torch.no_grad()
-    def _forward(self, input_tensors: Any, prompts: list[Prompt], stop_ids: list[int], **options: Any) -> Any:
-        ids, hints, guided = (input_tensors.pop(name, []) for name in ("input_ids", "hints", "guided"))
-        embeddings, chat, length = self.model.take_embeddings(ids, input_tensors), self.processor.chat, ids.shape[1]
-        width = self.model.multi_modal_projector.text_width
-        heard = [own and embeddings[row, own, :width] for row, own in enumerate(guided)]
-        steering: list[Any] = [
-            HintTrust.of(self.model.config, chat, hints, stop_ids, length),
-            CtcGuide.of(self.model, chat, heard, stop_ids, length),
-        ]
-        if options.pop("constrain"):
-            steering.append(CallConstraint(self.processor.replies, [one.tools for one in prompts], stop_ids, length))
-        options["logits_processor"] = [*(options.get("logits_processor") or []), *filter(None, steering)]
-        return self.model.generate_from(ids, embeddings, **input_tensors, **sampling_options(options))[:, length:]
+    def _forward(self, input_tensors: list[PreparedRequest], **given: Any) -> list[tuple[PreparedRequest, list[int]]]:
+        requests, inputs = input_tensors, padded_inputs(self.model, input_tensors)
+        length, arguments = inputs["input_ids"].shape[1], _generate_arguments(requests, given)
+        if any(request.steering for request in requests):
+            steer = functools.partial(steer_rows, [(one.steering, one.options.stop_ids) for one in requests], length)
+            arguments["logits_processor"] = [*given.get("logits_processor", []), steer]
+        written = self.model.generate_from(**inputs, **arguments)[:, length:].tolist()
+        owners = [requests[row * len(requests) // len(written)] for row in range(len(written))]
+        longest = (None if "max_length" in given else owner.options.max_new_tokens for owner in owners)
+        return [(owner, ids[:most]) for owner, ids, most in zip(owners, written, longest, strict=True)]
 
-    def postprocess(
-        self, model_outputs: Any, prompts: list[Prompt], stop_ids: list[int], loop_guard_tokens: int
-    ) -> list[Reply]:
-        each = len(model_outputs) // len(prompts)  # num_return_sequences
-        return [
-            self.processor.replies.read(ids, prompts[row // each], stop_ids, loop_guard_tokens)
-            for row, ids in enumerate(model_outputs.tolist())
-        ]
+    def postprocess(self, model_outputs: list[tuple[PreparedRequest, list[int]]], **_: Any) -> list[Reply]:
+        return [self.preparer.read(request, ids) for request, ids in model_outputs]

@@ -1,69 +1,261 @@
-"""Reads what a caller asks, and fills in what it leaves out with the way that the model was asked in training."""
+"""From a request to a prepared one, for the pipeline, the commands and the server alike.
 
+This is the only place that applies a model's defaults, lays out a prompt, checks its length, and picks its stops and
+steering. Training lays out its prompts with `spliced`, `clip_ids` and `check_tokens`.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+import torch
+
+from ultravox.model.audio.processor import UltravoxProcessor
+from ultravox.model.chat.chat_text import AUDIO_ID, ChatText
 from ultravox.model.chat.messages import (
     AUDIO_PLACEHOLDER,
     DEFAULT_PROMPT,
     Message,
     Tool,
-    carried_audio,
     check_placeholders,
     count_placeholders,
-    is_audio_part,
-    read_list,
     read_message,
-    read_messages,
-    read_tools,
 )
+from ultravox.model.chat.reply_reading import Prompt, Reply
 from ultravox.model.input_errors import InputError
+from ultravox.model.listening.heard_clips import AskedClip, HeardClip
+from ultravox.model.listening.notes import with_notes
 from ultravox.model.network.config import UltravoxConfig
-
-_KEYS = ("audio", "audios", "sampling_rate", "prompt", "turns", "tools", "hot_words")
-
-
-def default_prompt(config: UltravoxConfig, clips: int) -> str:
-    places = " ".join([AUDIO_PLACEHOLDER] * clips)
-    return (config.default_prompt or DEFAULT_PROMPT).replace(AUDIO_PLACEHOLDER, places)
-
-
-def with_defaults(
-    config: UltravoxConfig, turns: list[Message], tools: list[Tool] | None
-) -> tuple[list[Message], list[Tool] | None]:
-    """An empty system message, or an empty list of tools, turns that default off."""
-    if config.default_system_prompt:
-        if not any(turn["role"] in ("system", "developer") for turn in turns):
-            turns = [{"role": "system", "content": config.default_system_prompt}, *turns]
-        turns = [turn for turn in turns if turn["role"] != "system" or turn["content"]]
-    return turns, (config.default_tools if tools is None else tools) or None
+from ultravox.model.steering.call_constraint import CallConstraint
+from ultravox.model.steering.call_grammar import ANY_CALLS, CallCount
+from ultravox.model.steering.ctc_guide import CtcGuide, CtcReader, check_guide
+from ultravox.model.steering.loop_guard import LoopGuard
+from ultravox.model.steering.penalties import RepetitionPenalty
+from ultravox.model.steering.protocol import Steering
+from ultravox.model.steering.trust import HintTrust
 
 
-def as_request(given: Any) -> dict[str, Any]:
-    """A bare clip stands for a request with only that."""
-    request = given if isinstance(given, dict) and not given.keys() & {"array", "bytes", "path"} else {"audio": given}
-    if unknown := request.keys() - set(_KEYS):
-        raise InputError(f"Unknown input key '{min(unknown)}'. The keys are: {', '.join(_KEYS)}.")
-    return request
+class TooLong(InputError):
+    """A prompt that leaves its reply no room."""
 
 
-def clips_of(request: dict[str, Any]) -> list[Any]:
-    audio = request.get("audios", request.get("audio"))
-    if audio is None:
-        turns = read_list(request.get("turns") or [], "turns")
-        contents = (turn.get("content") for turn in turns if isinstance(turn, dict))
-        parts = (part for content in contents if isinstance(content, list) for part in content)
-        return [clip for part in parts if is_audio_part(part) and (clip := carried_audio(part))]
-    several = isinstance(audio, list | tuple) and not (audio and isinstance(audio[0], int | float))
-    return list(audio) if several else [audio]
+@dataclass(frozen=True)
+class Options:
+    """How a reply is chosen. From `hints` to `constrain`, None is the model's own way.
+
+    Without `needs_all_tokens`, a reply takes what room its prompt leaves. `callable_tools` is those that a reply is
+    held to, if they are fewer than its prompt lists.
+    """
+
+    hints: bool | None = None
+    trust: float | None = None
+    ctc_guide: float | None = None
+    loop_guard_tokens: int | None = None
+    constrain: bool | None = None
+    max_new_tokens: int = 256
+    needs_all_tokens: bool = False
+    context_tokens: int | None = None
+    stop_ids: Sequence[int] = ()
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    repetition_penalty: float | None = None
+    seed: tuple[int, ...] = (0,)
+    calls: CallCount = ANY_CALLS
+    callable_tools: list[Tool] | None = None
+
+    def with_defaults(self, config: UltravoxConfig) -> "Options":
+        if (self.hints or self.trust) and not config.hint_config:
+            name = "hints" if self.hints else "trust"
+            raise InputError(f"{name} is set, but this model was trained without hints. See hint_config.enabled.")
+        check_guide(config, self.ctc_guide)
+        own = {
+            "hints": bool(config.hint_config),
+            "trust": config.hint_config.trust if config.hint_config else 0.0,
+            "ctc_guide": config.ctc_guide,
+            "loop_guard_tokens": config.loop_guard_tokens,
+            "constrain": config.constrain,
+            "temperature": 1.0 if self.top_p or self.top_k else 0.0,
+        }
+        unset: dict[str, Any] = {name: value for name, value in own.items() if getattr(self, name) is None}
+        limit = min(filter(None, [self.context_tokens, config.context_length]), default=None)
+        return replace(self, **unset, context_tokens=limit)
 
 
-def conversation_of(request: dict[str, Any], config: UltravoxConfig) -> tuple[list[Message], list[Tool] | None]:
-    turns, prompt, clips = read_messages(request.get("turns") or []), request.get("prompt"), len(clips_of(request))
-    if prompt is None and clips > count_placeholders(turns):
-        prompt = default_prompt(config, clips - count_placeholders(turns))
+@dataclass(frozen=True)
+class Request:
+    """What a caller asks. `turns` and `tools` are as `read_messages` and `read_tools` give them.
+
+    `prompt` is one more turn, which gets the clips that `turns` do not place. `system_prompt` is for turns that have
+    none. For those two and `tools`, None is the way that the model was asked in training.
+    """
+
+    turns: list[Message] = field(default_factory=list)
+    waveforms: list[np.ndarray] = field(default_factory=list)
+    prompt: str | None = None
+    system_prompt: str | None = None
+    tools: list[Tool] | None = None
+    hot_words: Sequence[str] = ()
+    options: Options = Options()
+
+
+@dataclass(frozen=True)
+class CheckedRequest:
+    """A request with its defaults. It waits for its clips to be heard, as their notes are part of its prompt."""
+
+    prompt: Prompt
+    clips: list[AskedClip]
+    options: Options
+    constraint: CallConstraint | None
+
+
+@dataclass(frozen=True)
+class PreparedRequest:
+    """All that generating needs. `marks` is the prompt's ids, with a clip's mark where each of `vectors` goes."""
+
+    marks: list[int]
+    vectors: torch.Tensor
+    options: Options
+    steering: Sequence[Steering] = ()
+    prompt: Prompt = field(default_factory=lambda: Prompt([], None, ""))
+
+    @functools.cached_property
+    def ids(self) -> np.ndarray:
+        return np.array([max(mark, AUDIO_ID) for mark in self.marks])
+
+
+def _for_clips(prompt: str, clips: int) -> str:
+    return prompt.replace(AUDIO_PLACEHOLDER, " ".join([AUDIO_PLACEHOLDER] * clips))
+
+
+def default_prompt(config: UltravoxConfig, clips: int = 1) -> str:
+    return _for_clips(config.default_prompt or DEFAULT_PROMPT, clips)
+
+
+def transcription_prompt(config: UltravoxConfig) -> str:
+    """The model's own, unless it was trained to do something else with a clip."""
+    return default_prompt(config) if config.transcribes else DEFAULT_PROMPT
+
+
+def clips_to_transcribe(config: UltravoxConfig, turns: Sequence[Message]) -> int:
+    """How many clips the last turn holds, if it asks for their transcript."""
+    clips = (content := turns[-1]["content"]).count(AUDIO_PLACEHOLDER)
+    return clips if content in (_for_clips(one, clips) for one in (DEFAULT_PROMPT, transcription_prompt(config))) else 0
+
+
+def with_defaults(config: UltravoxConfig, request: Request) -> tuple[list[Message], list[Tool] | None]:
+    """The turns and the tools. An empty system message, or an empty list of tools, turns that default off."""
+    turns, prompt = list(request.turns), request.prompt
+    if (unplaced := len(request.waveforms) - count_placeholders(turns)) > 0 and prompt is None:
+        prompt = default_prompt(config, unplaced)
     if prompt is not None:
-        turns.append(read_message({"role": "user", "content": prompt}))
-    if not turns:
-        raise InputError("Give audio, a prompt or turns.")
-    check_placeholders(count_placeholders(turns), clips)
-    return with_defaults(config, turns, None if request.get("tools") is None else read_tools(request["tools"]))
+        turn = read_message({"role": "user", "content": prompt})
+        ending = "" if count_placeholders([turn]) else f" {AUDIO_PLACEHOLDER}" * unplaced
+        turns.append(turn | {"content": turn["content"] + ending})
+    check_placeholders(count_placeholders(turns), len(request.waveforms))
+    if not any(turn["role"] != "system" or turn["content"] for turn in turns):
+        raise InputError("There is nothing to answer. Give audio, a prompt or turns.")
+    system_prompt = config.default_system_prompt if request.system_prompt is None else request.system_prompt
+    if system_prompt and not any(turn["role"] == "system" for turn in turns):
+        turns.insert(0, {"role": "system", "content": system_prompt})
+    if config.default_system_prompt != "":  # unless the model was trained with an empty one
+        turns = [turn for turn in turns if turn["role"] != "system" or turn["content"]]
+    return turns, (config.default_tools if request.tools is None else request.tools) or None
+
+
+def clip_ids(chat: ChatText, mark: int, tokens: int, note: str) -> list[int]:
+    """What stands for a clip: a place for each of its vectors, and then its note, which is tokenized on its own."""
+    return [mark] * tokens + chat.encode(chat.defuse_data(note))
+
+
+def spliced(ids: Sequence[int], clips: Sequence[list[int]]) -> list[int]:
+    """`ids` with each AUDIO_ID replaced by the next of `clips`."""
+    pending = iter(clips)
+    return [one for token in ids for one in (next(pending) if token == AUDIO_ID else [token])]
+
+
+def check_tokens(prompt_tokens: int, reply_tokens: int, limit: int | None) -> None:
+    if limit and prompt_tokens + reply_tokens > limit:
+        reply = f", max_tokens is {reply_tokens}" if reply_tokens > 1 else ""
+        raise TooLong(f"The conversation is too long: it has {prompt_tokens} tokens{reply}, and the limit is {limit}.")
+
+
+def _longest_reply(prompt_tokens: int, options: Options) -> int:
+    wanted, limit = options.max_new_tokens, options.context_tokens
+    check_tokens(prompt_tokens, wanted if options.needs_all_tokens else 1, limit)
+    return min(wanted, limit - prompt_tokens) if limit else wanted
+
+
+class Preparer:
+    """Takes one model's requests: `check` each, hear its clips, `prepare` it, generate, and `read` the tokens."""
+
+    def __init__(self, model: Any, processor: UltravoxProcessor) -> None:
+        self.model, self.config, self.processor, self.chat = model, model.config, processor, processor.chat
+        self._ctc = CtcReader(model, self.chat)
+        # A published model's config does not name its template's end of turn.
+        self._stop_ids = list(dict.fromkeys([*processor.replies.writer.stop_ids, *model.stop_ids]))
+
+    def check(self, request: Request) -> CheckedRequest:
+        """Refuses what can be refused without running the model, so that a fault costs no other request."""
+        options = request.options.with_defaults(self.config)
+        options = replace(options, stop_ids=options.stop_ids or self._stop_ids)
+        prompt = self.processor.replies.prompt(*with_defaults(self.config, request))
+        text_tokens = sum(map(len, self.chat.encode_around_audio(prompt.text)))
+        _longest_reply(text_tokens + self.processor.estimated_tokens(request.waveforms), options)
+        constraint, tools = None, options.callable_tools or prompt.tools
+        if tools and (options.constrain or options.calls != ANY_CALLS):
+            constraint = CallConstraint(self.processor.replies, tools, options.stop_ids, options.calls)
+        clips = [AskedClip.of(waveform, request.hot_words, bool(options.hints)) for waveform in request.waveforms]
+        return CheckedRequest(prompt, clips, options, constraint)
+
+    def _steering(self, request: CheckedRequest, heard: Sequence[HeardClip], marks: list[int]) -> list[Steering]:
+        options, stop_ids = request.options, list(request.options.stop_ids)
+        steering: list[Steering] = []
+        if options.repetition_penalty:
+            steering.append(RepetitionPenalty(options.repetition_penalty, marks))
+        transcribed = heard[len(heard) - clips_to_transcribe(self.config, request.prompt.turns) :]
+        if hint := " ".join(clip.transcript for clip in transcribed if clip.transcript):
+            steering.append(HintTrust(self.chat.encode(self.chat.defuse_data(hint)), options.trust or 0, stop_ids))
+        elif options.ctc_guide and [clip.transcript for clip in transcribed] == [None]:
+            steering.append(CtcGuide(self._ctc, transcribed[0].vectors, options.ctc_guide, stop_ids))
+        if request.constraint:
+            steering.append(request.constraint)
+        if options.loop_guard_tokens:
+            steering.append(LoopGuard(options.loop_guard_tokens, stop_ids[0]))
+        return steering
+
+    def prepare(self, request: CheckedRequest, heard: Sequence[HeardClip]) -> PreparedRequest:
+        clips = [
+            clip_ids(self.chat, asked.mark, len(clip.vectors), clip.note)
+            for asked, clip in zip(request.clips, heard, strict=True)
+        ]
+        marks = spliced(self.chat.encode_with_audio(request.prompt.text), clips)
+        options = replace(request.options, max_new_tokens=_longest_reply(len(marks), request.options))
+        none = torch.zeros(0, self.model.multi_modal_projector.text_width, dtype=self.model.dtype)
+        vectors = torch.cat([clip.vectors for clip in heard]) if heard else none.to(self.model.device)
+        text = with_notes(self.chat, request.prompt.text, [(clip.note, not len(clip.vectors)) for clip in heard])
+        prompt = replace(request.prompt, text=text)
+        return PreparedRequest(marks, vectors, options, self._steering(request, heard, marks), prompt)
+
+    def read(self, request: PreparedRequest, ids: list[int]) -> Reply:
+        """`ids` is all that was generated."""
+        options = request.options
+        return self.processor.replies.read(ids, request.prompt, options.stop_ids, options.loop_guard_tokens or 0)
+
+    def read_so_far(self, request: PreparedRequest, ids: list[int]) -> str:
+        """What a reply that may go on is sure to begin with."""
+        options = request.options
+        ids = ids[: len(ids) - (ids[-1] in options.stop_ids)]
+        return self.processor.replies.read_so_far(ids, request.prompt, options.loop_guard_tokens or 0)
+
+
+def padded_inputs(model: Any, requests: Sequence[PreparedRequest]) -> dict[str, torch.Tensor]:
+    """What the model's `generate_from` takes for a batch, padded on the left."""
+    lengths = np.array([len(request.marks) for request in requests])
+    ids = torch.from_numpy(np.stack([np.pad(one.ids, (lengths.max() - len(one.ids), 0)) for one in requests]))
+    embeddings = model.embed_heard(ids, torch.cat([request.vectors for request in requests]))
+    real = torch.from_numpy(np.arange(lengths.max(), 0, -1) <= lengths[:, None]).long()
+    ids, real = (tensor.to(embeddings.device) for tensor in (ids.clamp(min=0), real))
+    return {"input_ids": ids, "embeddings": embeddings, "attention_mask": real}

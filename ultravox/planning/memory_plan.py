@@ -9,14 +9,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import transformers
 
 from ultravox.data.catalog import resolve_entry
 from ultravox.data.conversations import read_conversation
 from ultravox.data.opening import local_files, open_sets
 from ultravox.engine.forward.llm_families import all_packed
 from ultravox.model.input_errors import InputError
-from ultravox.model.listening.hint_rescorer import rescorer_backbone
+from ultravox.model.listening.needs import side_modules
 from ultravox.model.network.composite import UltravoxModel
 from ultravox.model.network.encoders import FRAMES_PER_SECOND, WHISPER, encoded_seconds
 from ultravox.model.weights.layer_lists import quantized_linears, repeated_layers
@@ -113,19 +112,10 @@ class MemoryPlan:
             self.linear_sizes = [layer.weight.numel() for layer in quantized_linears(model.language_model).values()]
         except InputError:
             self.linear_sizes = []  # this LLM cannot be quantized
-        self.for_hints = self._weights_for_hints()
+        self.unsharded = count(*side_modules(model))  # each process holds these whole
         self.audio_tokens = shape.seconds * FRAMES_PER_SECOND / model.config.stack_factor
         self.row_tokens = self.audio_tokens + _TURN_TOKENS + shape.reply_tokens
-        self.row_tokens += shape.seconds * _TOKENS_PER_SECOND if model.config.hint_config else 0
-
-    def _weights_for_hints(self) -> int:
-        """Each process holds Whisper's decoder whole, any rescorer, and Whisper's encoder if ours is changed."""
-        if not (hints := self.model.config.hint_config):
-            return 0
-        with torch.device("meta"):
-            whisper = transformers.WhisperModel(self.model.config.audio_config)
-            rescorer = count(rescorer_backbone(hints).build(torch.float32)) if hints.get("rescorer") else 0
-        return rescorer + count(whisper.decoder if self.model.keeps_whispers_encoder else whisper)
+        self.row_tokens += shape.seconds * _TOKENS_PER_SECOND if self.unsharded else 0  # Whisper's transcript
 
     def pass_rows(self, layout: Layout) -> float:
         """The largest pass, in rows of mean size. Over many steps some batch lies 2.5 deviations above the mean."""
@@ -173,7 +163,7 @@ class MemoryPlan:
         packed = all_packed(self.model.config.text_config, self.teacher and self.teacher.config)
         tokens = rows * self.row_tokens + _PROMPT_TOKENS * (1 if packed else rows)
         saved = self._bytes_saved(layout)
-        weights = (self.frozen * size - saved + self.trained * 4) / shards + self.for_hints * size
+        weights = (self.frozen * size - saved + self.trained * 4) / shards + self.unsharded * size
         if layout.quantization:
             # One weight at a time is unpacked, or rounded through several float32 copies.
             weights += max(self.linear_sizes) * (size if saved else 16)

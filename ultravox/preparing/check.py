@@ -15,10 +15,10 @@ import torch
 from ultravox.data.data_set import DataSet, Row, SkippedRow
 from ultravox.data.opening import cache_folder_of, open_sets
 from ultravox.data.survey import Survey, check_surveys, survey
-from ultravox.data.tokenization import AUDIO_ID
 from ultravox.engine.forward.audio_packing import AudioPacker
 from ultravox.model.audio.audio_files import open_audio
 from ultravox.model.audio.waveforms import SAMPLE_RATE
+from ultravox.model.chat.chat_text import AUDIO_ID
 from ultravox.model.input_errors import InputError
 from ultravox.preparing.jobs import write_jsonl
 from ultravox.preparing.settings import CheckSettings
@@ -46,7 +46,7 @@ def _examine(row: Row, maker: ExampleMaker) -> Facts:
             with open_audio(clip.file) as container:
                 rates.append(container.streams.audio[0].rate)
         per_token = SAMPLE_RATE // 50 * maker.processor.config.stack_factor
-        maker.check_length(chat.with_audio([-(-len(samples) // per_token) for samples in waveforms]))
+        maker.check_length(chat.with_clips([[AUDIO_ID] * -(-len(samples) // per_token) for samples in waveforms]))
     except InputError as error:
         return {"skipped": dataclasses.asdict(SkippedRow.of(row, error))}
     return {

@@ -1,23 +1,23 @@
 """Chooses the clips on which an export is compared with its source. No labels are needed."""
 
+import dataclasses
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ultravox.cli.typed_values import convert
 from ultravox.data.catalog import resolve_entry
 from ultravox.data.conversations import read_conversation
 from ultravox.data.data_set import Row, SkippedRow
 from ultravox.data.opening import local_files, open_sets
-from ultravox.data.settings import DatasetArgs, SetChoice, SetEntry
+from ultravox.data.settings import CORPUS, DatasetArgs, SetChoice, SetEntry
+from ultravox.evaluation.questions import request_for
 from ultravox.model.audio.processor import UltravoxProcessor
 from ultravox.model.input_errors import InputError
-from ultravox.model.request import conversation_of
+from ultravox.model.request import Request, with_defaults
 from ultravox.publishing.settings import ExportSettings
 from ultravox.runs.records import recorded_settings
-from ultravox.training.setup.demo import CORPUS
 
 log = logging.getLogger(__name__)
 
@@ -29,35 +29,31 @@ _SPARE_ROWS = 4  # for each that is wanted, as some may be too long, or text alo
 
 @dataclass(frozen=True)
 class CheckClips:
-    """`requests` are the pipeline's. `origin` tells the user where they are from."""
+    """`origin` tells the user where the requests are from."""
 
-    requests: list[dict[str, Any]]
+    requests: list[Request]
     origin: str
 
 
-def _request(row: Row, processor: UltravoxProcessor) -> dict[str, Any]:
+def _request(row: Row, processor: UltravoxProcessor) -> Request:
     conversation = read_conversation(row.record, row.entry)
     if not conversation.clips:
         raise InputError("The row has no audio.")
-    request = {
-        "audios": [clip.read(row.max_seconds) for clip in conversation.clips],
-        "turns": conversation.turns if conversation.has_prompt else conversation.turns[:-1],
-        "tools": conversation.tools or None,
-        "hot_words": conversation.hot_words,
-    }
-    processor.chat.render(*conversation_of(request, processor.config))
+    waveforms = [clip.read(row.max_seconds) for clip in conversation.clips]
+    request = dataclasses.replace(request_for(conversation, processor.config), waveforms=waveforms)
+    processor.chat.render(*with_defaults(processor.config, request))
     return request
 
 
 def _requests(
     choices: Sequence[SetChoice], entries: Sequence[SetEntry], use: str, count: int, processor: UltravoxProcessor
-) -> list[dict[str, Any]]:
+) -> list[Request]:
     """Spread over the sets, and over the rows of each."""
     samples = [one.sample(count * _SPARE_ROWS) for one in open_sets(choices, entries, _LIMITS, use)]
     spread = [[row for start in range(_SPARE_ROWS) for row in rows[start::_SPARE_ROWS]] for rows in samples]
     skipped: list[SkippedRow] = []
 
-    def usable() -> Iterator[dict[str, Any]]:
+    def usable() -> Iterator[Request]:
         for row in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*spread))):
             try:
                 yield _request(row, processor)

@@ -1,17 +1,17 @@
 """Measures how far an export's replies and logits are from its source's, with the plain forward that exports run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from ultravox.evaluation.metrics.estimates import Answer
 from ultravox.evaluation.metrics.text_metrics import error_rate
 from ultravox.model.audio.processor import UltravoxProcessor
 from ultravox.model.network.composite import UltravoxModel
 from ultravox.model.pipeline import UltravoxPipeline
+from ultravox.model.request import Request, padded_inputs
 from ultravox.model.weights.rounded_layers import rounding_once
 from ultravox.runtime.hardware import has_native_bfloat16
 
@@ -59,30 +59,30 @@ def _widen(model: UltravoxModel) -> None:
 
 
 class Asker:
-    """Asks one model greedily, with no loop guard and no constraint, as those would hide a fault."""
+    """Asks one model greedily, with no steering, as that would hide a fault."""
 
-    def __init__(self, model: UltravoxModel, processor: UltravoxProcessor, requests: list[dict[str, Any]]) -> None:
+    def __init__(self, model: UltravoxModel, processor: UltravoxProcessor, requests: list[Request]) -> None:
         _widen(model)
         self.model, self.chat = model, processor.chat
-        self.inputs = UltravoxPipeline(model=model, processor=processor, device="cpu").preprocess(requests)
-        self.inputs = {name: value for name, value in self.inputs.items() if isinstance(value, torch.Tensor)}
-        # A published model's config does not name its template's end of turn.
-        self.stops = [*processor.replies.writer.stop_ids, *model.stop_ids]
+        self.requests = UltravoxPipeline(model=model, processor=processor, device="cpu").preprocess(requests)
+        self.stops = list(self.requests[0].options.stop_ids)
 
+    @torch.no_grad()
     def _generate(self) -> list[list[int]]:
         options: Any = {"max_new_tokens": _MAX_TOKENS, "eos_token_id": self.stops, "loop_guard_tokens": 0}
-        rows = self.model.generate(**self.inputs, **options)[:, self.inputs["input_ids"].shape[1] :].tolist()
+        inputs = padded_inputs(self.model, self.requests)
+        rows = self.model.generate_from(**inputs, **options)[:, inputs["input_ids"].shape[1] :].tolist()
         return [row[: next((at for at, token in enumerate(row) if token in self.stops), len(row)) + 1] for row in rows]
 
     @torch.no_grad()
     def _logits(self, replies: list[list[int]]) -> torch.Tensor:
-        ids = pad_sequence([torch.tensor(reply) for reply in replies], batch_first=True)
-        real = torch.arange(ids.shape[1]) < torch.tensor(list(map(len, replies)))[:, None]
-        added = {"input_ids": ids, "attention_mask": real.long()}
-        inputs = {**self.inputs, **{name: torch.cat([self.inputs[name], added[name]], dim=1) for name in added}}
+        read = [replace(one, marks=one.marks + reply[:-1]) for one, reply in zip(self.requests, replies, strict=True)]
+        inputs, longest = padded_inputs(self.model, read), max(map(len, replies))
         with rounding_once(self.model.language_model):
-            logits = self.model(**inputs, logits_to_keep=ids.shape[1] + 1).logits
-        return logits[:, -ids.shape[1] - 1 : -1][real].float()
+            logits = self.model.forward_from(
+                inputs["embeddings"], inputs["attention_mask"], logits_to_keep=longest
+            ).logits
+        return torch.cat([own[-len(reply) :] for own, reply in zip(logits, replies, strict=True)]).float()
 
     def _texts(self, replies: list[list[int]]) -> list[str]:
         return [self.chat.decode([token for token in reply if token not in self.stops]) for reply in replies]

@@ -12,7 +12,9 @@ import torch
 
 from ultravox.model.audio.processor import UltravoxProcessor
 from ultravox.model.input_errors import InputError
+from ultravox.model.listening.needs import side_sources
 from ultravox.model.network.config import DECODING_KEYS, UltravoxConfig
+from ultravox.model.weights.backbones import check_quantizable
 from ultravox.publishing import quantizing
 from ultravox.publishing.check_clips import CheckClips, choose_clips
 from ultravox.publishing.comparing import Comparison
@@ -26,7 +28,6 @@ from ultravox.publishing.self_check import SelfCheck, tell_result, warn_of_round
 from ultravox.publishing.serving_commands import request_command, server_command
 from ultravox.publishing.settings import ExportSettings
 from ultravox.runtime.durable_files import PARTIAL_SUFFIX, explained_write_errors, flush_to_disk, locked, remove
-from ultravox.training.setup.quantization import check_quantizable
 
 log = logging.getLogger(__name__)
 
@@ -64,11 +65,11 @@ def _check_format(settings: ExportSettings, processor: UltravoxProcessor, packin
         check_plain_whisper(config, "vLLM")
     if settings.format == "gguf":
         check_gguf(processor, packing)
-    for key in ("model", "rescorer"):
-        if (source := (config.hint_config or {}).get(key)) and Path(source).is_dir():
+    for key, source in side_sources(config).items():
+        if Path(source).is_dir():
             log.warning(
-                "The hints need the folder %s, which the export names but does not hold. On another machine, set "
-                "hint_config.%s in config.json to a copy of it.",
+                "The export names the folder %s, and does not hold it. On another machine, set %s in config.json to "
+                "a copy of it.",
                 source,
                 key,
             )

@@ -8,6 +8,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from ultravox.model.audio.processor import UltravoxProcessor
 from ultravox.model.chat.messages import AUDIO_PLACEHOLDER
 from ultravox.model.input_errors import InputError
+from ultravox.model.listening.needs import check_runtime
 from ultravox.model.network.composite import UltravoxModel
 from ultravox.model.network.config import UltravoxConfig
 from ultravox.model.network.encoders import WHISPER
@@ -21,10 +22,7 @@ def check_plain_whisper(config: UltravoxConfig, runtime: str) -> None:
         raise InputError(f"{runtime} runs only Whisper encoders, and this model has a {kind} one. Use --format hf.")
     if config.audio_latency_block_size is not None:
         raise InputError(f"{runtime} would ignore this model's audio_latency_block_size. Use --format hf.")
-    if config.hint_config:
-        raise InputError(
-            f"{runtime} cannot make the Whisper hints that this model reads. Use --format hf, and `ultravox serve`."
-        )
+    check_runtime(config, runtime)
 
 
 def store_whole(model: UltravoxModel, role: str) -> None:

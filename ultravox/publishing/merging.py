@@ -7,24 +7,18 @@ from torch import nn
 
 from ultravox.model.input_errors import InputError
 from ultravox.model.network.composite import UltravoxModel
-from ultravox.model.network.config import UltravoxConfig
+from ultravox.model.network.config import NETWORK_KEYS, UltravoxConfig
 from ultravox.model.weights.lora_adapters import is_adapter, plain_name
 from ultravox.model.weights.model_files import open_weights
 from ultravox.model.weights.quantized_layers import PackedLinear
 from ultravox.model.weights.rounded_layers import RoundedLinear
 from ultravox.model.weights.wandb_artifacts import local_source
 
-_SHARED_KEYS = (
-    *("audio_model_id", "text_model_id", "audio_model_revision", "text_model_revision", "audio_config", "text_config"),
-    *("hidden_size", "stack_factor", "projector_ln_mid", "audio_latency_block_size", "pad_audio_to_30s"),
-    *("text_model_quantization", "num_projector_layers", "hint_config"),
-)
-
 
 def check_averaging(sources: list[str], configs: list[UltravoxConfig]) -> None:
     first, *others = (config.to_dict() for config in configs)
     for source, other in zip(sources[1:], others, strict=True):
-        for key in _SHARED_KEYS:
+        for key in NETWORK_KEYS:
             if first.get(key) != other.get(key):
                 raise InputError(f"{sources[0]} and {source} cannot be averaged, as they differ in {key}.")
 

@@ -9,8 +9,10 @@ from typing import Any
 import jinja2
 import yaml
 
+from ultravox.model.carried_code import OLDEST_TRANSFORMERS
 from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, parameters_by_name
 from ultravox.model.input_errors import InputError
+from ultravox.model.listening.needs import side_sources
 from ultravox.model.network.config import UltravoxConfig
 from ultravox.model.request import default_prompt
 from ultravox.model.weights.backbones import backbones_of
@@ -19,8 +21,7 @@ from ultravox.publishing.comparing import Comparison
 from ultravox.publishing.serving_commands import request_command, server_command
 from ultravox.publishing.settings import ExportSettings
 from ultravox.runs.history import RESULTS_FILE
-from ultravox.runs.records import recorded_settings
-from ultravox.training.setup.identity import RESULT_KEYS
+from ultravox.runs.records import recorded_settings, weight_keys
 
 _RUN_LENGTH_KEYS = ("batch_size", "grad_accum_steps", "num_processes", "max_steps", "num_epochs")
 _HUB_ID = re.compile(r"\w[\w.-]*/(?!.*\.[a-z]+$)[\w.-]+", re.IGNORECASE)  # unlike data/train.jsonl
@@ -66,7 +67,8 @@ def render_card(settings: ExportSettings, config: UltravoxConfig, packing: Any, 
     """`config` is the first model's as it was stored. With `same_model`, its run's scores hold for the export."""
     run, recorded = Path(local_source(settings.model[0])), recorded_settings(settings.model[0])
     location = settings.push_to_hub or Path(settings.output_dir).expanduser().resolve().name
-    shown = {key: recorded.get(key) for key in (*RESULT_KEYS, *_RUN_LENGTH_KEYS) if key != "chat_template"}
+    keys = {*weight_keys(settings.model[0]), *_RUN_LENGTH_KEYS} - {"chat_template", "train_sets"}
+    shown = {key: value for key, value in recorded.items() if key in keys}
     own_results = run / RESULTS_FILE if same_model and (run / RESULTS_FILE).is_file() else None
     results = Path(settings.results).expanduser() if settings.results else own_results
     sources = [backbone.source for backbone in backbones_of(config)]
@@ -86,7 +88,8 @@ def render_card(settings: ExportSettings, config: UltravoxConfig, packing: Any, 
         llm=llm,
         export=settings,
         packing=packing,
-        whisper=_cell(_without_folders(config.hint_config["model"])) if config.hint_config else None,
+        whisper=next((_cell(_without_folders(source)) for source in side_sources(config).values()), None),
+        oldest_transformers=OLDEST_TRANSFORMERS,
         location=location,
         server=server_command(settings.format, "." if settings.format == "gguf" else location),
         request=request_command(),

@@ -10,7 +10,7 @@ from ultravox.model.weights.lora_adapters import has_lora
 from ultravox.model.weights.quantized_layers import INTEGERS, QAT, IntLinear
 from ultravox.model.weights.rounded_layers import round_to_integers, rounded
 from ultravox.publishing.settings import ExportSettings
-from ultravox.training.setup.feature_settings import INTEGER_GROUP_SIZE
+from ultravox.runs.records import INTEGER_GROUP_SIZE
 
 log = logging.getLogger(__name__)
 

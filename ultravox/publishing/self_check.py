@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +42,7 @@ class SelfCheck:
             if weight.is_floating_point() and weight.ndim > 1:
                 weight.data = weight.data.half().to(weight.dtype)
         requests = [
-            one | {"audios": [np.pad(clip, (0, _LLAMA_CPP_SAMPLES - len(clip))) for clip in one["audios"]]}
+            replace(one, waveforms=[np.pad(clip, (0, _LLAMA_CPP_SAMPLES - len(clip))) for clip in one.waveforms])
             for one in self.clips.requests
         ]
         return Asker(model, processor, requests).compare_with(self.source)

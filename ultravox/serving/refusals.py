@@ -8,6 +8,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from ultravox.model.input_errors import InputError
+from ultravox.model.request import TooLong
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,9 @@ class Refusal(InputError):
         """A fault of ours is logged, and the caller is told no more than that."""
         if isinstance(error, Refusal):
             return error
+        if isinstance(error, TooLong):
+            limit = "That is the server's max_context_tokens, or all that the LLM takes."
+            return cls(f"{error} {limit}", "context_length_exceeded", "messages")
         if isinstance(error, InputError):
             return cls(str(error))
         if isinstance(error, HTTPException):

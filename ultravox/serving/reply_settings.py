@@ -1,16 +1,16 @@
 """The options of `infer`, and those that `serve` and `demo` share with it. The docstrings are the text of `--help`."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from ultravox.cli.typed_values import KEEPS_EMPTY
 from ultravox.cli.value_checks import at_least
 from ultravox.data.settings import LONGEST_CLIP_SECONDS
+from ultravox.evaluation.decoding_settings import DecodingSettings
 from ultravox.model.input_errors import InputError
 
 
 @dataclass
-class ReplySettings:
+class ReplySettings(DecodingSettings):
     """Which model answers, and how."""
 
     model: str = ""
@@ -21,8 +21,6 @@ class ReplySettings:
     """The tools to offer, in OpenAI's form: a JSON file or a JSON list. Unset: those that it was trained with."""
     hot_words: list[str] = field(default_factory=list)
     """Names and terms that the clips may hold, so that they are spelt this way."""
-    hints: bool | None = None
-    """Let the model read Whisper's transcript of each clip. Unset: if it was trained to."""
     max_new_tokens: int = 256
     """The longest reply."""
     temperature: float | None = None
@@ -33,10 +31,6 @@ class ReplySettings:
     """Sample only from this many likeliest tokens."""
     repetition_penalty: float | None = None
     """Above 1, makes tokens that have already occurred less likely."""
-    loop_guard_tokens: int | None = None
-    """End a reply that loops for 16 times this many tokens, and drop its repeats. 0 is off. Unset: the model's."""
-    constrain: bool | None = None
-    """Hold each tool call to its schema. Unset: the model's own setting."""
     seed: int | None = None
     """Makes sampling repeatable."""
     data_type: str = "auto"
@@ -47,18 +41,14 @@ class ReplySettings:
     def check(self) -> None:
         if not self.model:
             raise InputError("Give --model.")
+        super().check()
         at_least(1, self, "max_new_tokens", "top_k")
-        at_least(0, self, "temperature", "seed", "loop_guard_tokens")
+        at_least(0, self, "temperature", "seed")
         at_least(0.001, self, "top_p", "repetition_penalty")
         if (self.top_p or 0) > 1:
             raise InputError(f"top_p must be at most 1, not {self.top_p:g}.")
         if self.temperature == 0 and (self.top_p or self.top_k):
             raise InputError("top_p and top_k shape sampling, which temperature 0 turns off. Remove one or the other.")
-
-    @property
-    def generation_options(self) -> dict[str, Any]:
-        names = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "loop_guard_tokens")
-        return {name: getattr(self, name) for name in (*names, "constrain")}
 
 
 @dataclass
@@ -76,7 +66,7 @@ class InferSettings(ReplySettings):
     max_audio_duration_secs: float = LONGEST_CLIP_SECONDS
     """Refuse a longer clip, before it is decoded."""
     prompt: str | None = None
-    """The user's turn, with <|audio|> where each clip goes. Unset: the one that the model was trained with."""
+    """The user's turn, with <|audio|> where each clip goes, if not at its end. Unset: the one that the model learnt."""
     chat: bool = False
     """Go on with a turn for each line of input. `/audio FILE` adds a clip to the next, and `/reset` starts anew."""
 

@@ -28,6 +28,9 @@ class _Form(BaseModel):
     temperature: float | None = Field(None, ge=0, le=100)
     hot_words: Any = None
     hints: bool | None = None
+    trust: float | None = Field(None, ge=0, le=100)
+    ctc_guide: float | None = Field(None, ge=0, le=100)
+    loop_guard_tokens: int | None = Field(None, ge=0)
 
 
 class StreamOptions(BaseModel):

@@ -12,31 +12,39 @@ from fastapi.staticfiles import StaticFiles
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 
+from ultravox.engine.generate.responder import Responder
 from ultravox.model.audio.audio_files import with_header
 from ultravox.model.chat.messages import AUDIO_PLACEHOLDER
-from ultravox.serving.chat_session import ChatSession
+from ultravox.serving.engine_thread import EngineThread
 from ultravox.serving.gate import Gate
 from ultravox.serving.intake import Ask, Intake
 from ultravox.serving.jobs import Job
+from ultravox.serving.opening import open_model
 from ultravox.serving.refusals import Refusal
 from ultravox.serving.request_forms import ChatRequest, TranscriptionRequest
 from ultravox.serving.response_forms import ChatResponse, event_stream, transcription, transcription_chunks
-from ultravox.serving.scheduler import Scheduler
 from ultravox.serving.settings import ServerSettings
+
+# A longer prompt is read over several passes, so that running replies do not stall behind it.
+_PROMPT_TOKENS_A_PASS = 512
 
 
 class Service:
-    """It answers while its `scheduler` runs."""
+    """It answers while its `engine` runs."""
 
-    def __init__(self, session: ChatSession, settings: ServerSettings) -> None:
-        self._session, self._settings, self._intake = session, settings, Intake(session, settings)
-        self.scheduler = Scheduler(session.runner, session.processor, settings.max_running, self._intake.context_tokens)
+    def __init__(self, settings: ServerSettings) -> None:
+        runner, processor, opening = open_model(settings)
+        self.responder = Responder(
+            runner, processor, settings.max_running, settings.max_context_tokens, _PROMPT_TOKENS_A_PASS
+        )
+        self._settings, self._intake = settings, Intake(self.responder.preparer, opening, settings)
+        self.engine = EngineThread(self.responder, settings.max_running)
         self._model = {"id": settings.model, "object": "model", "created": int(time.time()), "owned_by": "ultravox"}
 
     async def _answer(self, request: Request, ask: Ask, whole: Callable[..., Response], chunks: Any) -> Response:
         """The response waits for the first token, so that a failure before it still gets its status."""
-        job = Job(self._session.runner, self._session.processor, ask, request.state.is_over)
-        self.scheduler.submit(job)
+        job = Job(self.responder.preparer, ask, request.state.is_over)
+        self.engine.submit(job)
         first = await job.next_event()
         if not ask.streams:
             return whole(first.reply, first.usage)
@@ -81,9 +89,9 @@ class Service:
         return JSONResponse(self._model)
 
     async def health(self) -> Response:
-        scheduler = self.scheduler
-        load = {"running": len(scheduler.batch), "waiting": scheduler.waiting}
-        return JSONResponse({"status": "ok", **load}) if scheduler.is_alive else JSONResponse({"status": "failed"}, 503)
+        engine = self.engine
+        load = {"running": len(engine.batch), "waiting": engine.waiting}
+        return JSONResponse({"status": "ok", **load}) if engine.is_alive else JSONResponse({"status": "failed"}, 503)
 
     def app(self, api_key: str | None = None, with_page: bool = False) -> FastAPI:
         settings = self._settings

@@ -22,9 +22,9 @@ class ServerSettings(ReplySettings):
     max_audio_duration_secs: float = 300
     """The most audio in one request, all its clips together."""
     max_context_tokens: int = 8192
-    """The most tokens in a prompt and its reply, if the LLM takes so many. As many of recent prompts are kept."""
+    """The most tokens in a prompt and its reply, if the LLM takes so many. As many of recent clips are kept."""
     max_running: int = 16
-    """The most requests that are answered at once."""
+    """The most requests that are answered at once. As many recent prompts are kept."""
     max_waiting: int = 64
     """The most requests that wait for a place among those. More are refused with status 429."""
 

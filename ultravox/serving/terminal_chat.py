@@ -3,13 +3,13 @@
 import sys
 
 import numpy as np
-import torch
 
 from ultravox.data.clips import Clip
-from ultravox.model.audio.waveforms import to_waveform
-from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, check_placeholders
+from ultravox.engine.generate.responder import Responder
+from ultravox.model.chat.messages import Message, read_message
 from ultravox.model.input_errors import InputError
-from ultravox.serving.chat_session import ChatSession, open_session
+from ultravox.serving.chat_session import ChatSession
+from ultravox.serving.opening import open_model
 from ultravox.serving.reply_settings import InferSettings
 
 _COMMANDS = (
@@ -17,23 +17,8 @@ _COMMANDS = (
 )
 
 
-def placed_prompt(text: str, clips: int) -> str | None:
-    """Typed text, with its clips at the end unless it places them. With no text, None asks in the model's own way."""
-    if not text.strip():
-        return None
-    return text if AUDIO_PLACEHOLDER in text else text + f" {AUDIO_PLACEHOLDER}" * clips
-
-
-def user_turn(prompt: str | None, clips: list[str] | list[np.ndarray]) -> tuple[str | None, list[np.ndarray]]:
-    if prompt is not None:
-        check_placeholders(prompt.count(AUDIO_PLACEHOLDER), len(clips))
-    return prompt, [to_waveform(clip, None) for clip in clips]
-
-
-def _answer(
-    session: ChatSession, turn: tuple[str | None, list[np.ndarray]], settings: InferSettings, role: str = "user"
-) -> None:
-    for piece in session.reply(*turn, role, **settings.generation_options):
+def _answer(session: ChatSession, prompt: str | None, clips: list[np.ndarray], *turns: Message) -> None:
+    for piece in session.reply(prompt, clips, *turns):
         print(piece, end="", flush=True)
     print(flush=True)
     if session.last_reply and session.last_reply.was_cut:
@@ -49,7 +34,7 @@ def _converse(session: ChatSession, settings: InferSettings) -> None:
             line = input("> " if sys.stdin.isatty() else "").strip()
         except EOFError:
             if clips:
-                _answer(session, user_turn(None, clips), settings)
+                _answer(session, None, clips)
             return
         command, _, argument = line.partition(" ")
         try:
@@ -57,11 +42,11 @@ def _converse(session: ChatSession, settings: InferSettings) -> None:
                 file, limit = argument.strip().strip("'\""), settings.max_audio_duration_secs
                 clips.append(Clip(file, channel=settings.channel).read(limit))
             elif command == "/result":
-                _answer(session, (argument, []), settings, "tool")
+                _answer(session, None, [], read_message({"role": "tool", "content": argument}))
             elif command == "/reset":
-                session, clips = session.anew(), []
+                session, clips = ChatSession(session.responder, session.opening), []
             elif line or clips:
-                _answer(session, user_turn(placed_prompt(line, len(clips)), clips), settings)
+                _answer(session, line or None, clips)
                 clips = []
         except InputError as error:
             if not sys.stdin.isatty():
@@ -72,10 +57,9 @@ def _converse(session: ChatSession, settings: InferSettings) -> None:
 def infer(settings: InferSettings) -> None:
     part = (settings.start, settings.end, settings.channel)
     clips = [Clip(file, *part).read(settings.max_audio_duration_secs) for file in settings.audio]
-    first = user_turn(settings.prompt, clips) if settings.audio or settings.prompt else None
-    session = open_session(settings)
-    torch.manual_seed(torch.seed() if settings.seed is None else settings.seed)
-    if first:
-        _answer(session, first, settings)
+    runner, processor, opening = open_model(settings)
+    session = ChatSession(Responder(runner, processor, 1, processor.config.context_length or sys.maxsize), opening)
+    if settings.audio or settings.prompt:
+        _answer(session, settings.prompt, clips)
     if settings.chat:
         _converse(session, settings)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,10 +11,11 @@ from ultravox.data.skip_log import SkipLog
 from ultravox.evaluation.run import score_model
 from ultravox.evaluation.settings import EvaluateSettings
 from ultravox.runs.history import METRICS_FILE
+from ultravox.runs.records import PROGRESS_FILE
 from ultravox.runtime.ranks import Ranks
 from ultravox.runtime.stopping import stop_on_sigterm
 from ultravox.training.batching.examples import ExampleMaker
-from ultravox.training.batching.late_hints import open_batches
+from ultravox.training.batching.finishing import open_batches
 from ultravox.training.cache.filling import fill_cache
 from ultravox.training.cache.policy import CacheWish, plan_cache
 from ultravox.training.checkpoints import run_folder
@@ -23,7 +25,7 @@ from ultravox.training.reporting.ledger import Ledger
 from ultravox.training.reporting.profile import profiled
 from ultravox.training.reporting.reporter import before_and_after, open_reporter
 from ultravox.training.setup.assembly import load_root
-from ultravox.training.setup.identity import checkpoint_in_load_dir, settings_text
+from ultravox.training.setup.identity import checkpoint_in_load_dir, refuse_changes, settings_text
 from ultravox.training.setup.optimization import training_arguments
 from ultravox.training.setup.preparation import Preparation, prepare, with_opening, with_padded_rows
 from ultravox.training.setup.settings import TrainSettings
@@ -40,7 +42,8 @@ def train(settings: TrainSettings, ranks: Ranks) -> None:
         ranks.on_first(lambda: run_folder.refuse_used_folder(folder, settings.resume))
         elsewhere = checkpoint_in_load_dir(settings) if settings.resume_from_load_dir else None
         prepared = prepare(settings, ranks)
-        claim = run_folder.claim(folder, settings.resume, prepared.identity, elsewhere)
+        check = functools.partial(refuse_changes, now=prepared.identity)
+        claim = run_folder.claim(folder, settings.resume, check, elsewhere)
         start = ranks.on_first(lambda: stack.enter_context(claim))
 
         # Load the model, and take up what was saved.
@@ -83,7 +86,7 @@ def train(settings: TrainSettings, ranks: Ranks) -> None:
         ledger.log_what_was_left_out()
         log.info("Saved the model in %s.", folder)
         if ledger.reporter and settings.log_model_artifact:
-            files += [folder / run_folder.SETTINGS_FILE, folder / METRICS_FILE]
+            files += [folder / run_folder.SETTINGS_FILE, folder / METRICS_FILE, folder / PROGRESS_FILE]
             ledger.reporter.log_model(settings.exp_name or folder.name, files)
 
         # Score it.

@@ -23,7 +23,7 @@ from ultravox.data.survey import checked_surveys
 from ultravox.data.tokenization import ChatTokenizer
 from ultravox.model.chat.messages import DEFAULT_PROMPT
 from ultravox.model.input_errors import InputError
-from ultravox.model.request import clips_of
+from ultravox.model.pipeline import clips_of
 
 ASK = DEFAULT_PROMPT.replace("<|audio|>", "<audio>")
 

@@ -7,14 +7,13 @@ import transformers
 from safetensors.torch import save_file
 
 from tests import published_models, runs, tiny_models
+from tests.answering import continued
 from tests.engine.loaded_models import IDS, config_of, loaded
 from tests.published_models import MULTIMODAL, own_llm
 from tests.recordings import noise
 from ultravox import UltravoxModel, UltravoxProcessor, plan
 from ultravox.data.tokenization import AUDIO_ID, LOSS, TokenSequence
 from ultravox.engine.forward.packing import pack, shared_prefixes
-from ultravox.engine.generate.decoding import Decoding
-from ultravox.engine.generate.generation import generate
 
 
 def folders(family):
@@ -42,7 +41,7 @@ def test_both_forwards_and_both_ways_to_generate_give_the_llms_own_results(famil
     assert runner.packs_tokens == (family != "gpt_neox")
     if runner.packs_tokens:
         torch.testing.assert_close(packed_logits(runner, IDS.numpy()), wanted.flatten(0, 1), atol=1e-4, rtol=1e-4)
-    replies = generate(runner, None, {"input_ids": IDS, "attention_mask": mask}, Decoding(max_new_tokens=6))
+    replies = continued(runner, IDS.tolist(), 6)
     assert replies == [row[: len(reply)].tolist() for row, reply in zip(written[:, 14:], replies, strict=True)]
     assert all(len(reply) == 6 or reply[-1] == 2 for reply in replies)
 
@@ -58,7 +57,7 @@ def test_audio_takes_the_per_layer_embedding_of_padding_whatever_its_placeholder
     ids[0, places] = 0
     with runner.stock_attention(model.language_model), torch.no_grad():
         model.audio_tower.set_attn_implementation("sdpa")
-        (heard,) = model.hear([inputs["audio_values"][0]])
+        (heard,) = model.project(model.encode([inputs["audio_values"][0]]))
         embeddings = own.get_input_embeddings()(ids)
         embeddings[0, places] = heard
         wanted = own(inputs_embeds=embeddings, per_layer_inputs=own.model.get_per_layer_inputs(ids)).logits

@@ -10,7 +10,7 @@ from ultravox import UltravoxModel
 from ultravox.engine.forward import attention
 from ultravox.engine.kernels import frozen_products
 from ultravox.engine.kernels.blocked_layers import BlockedLinear, has_blocked_kernel
-from ultravox.serving.chat_session import load_model
+from ultravox.serving.opening import load_model
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -45,18 +45,20 @@ def test_a_frozen_product_and_its_gradient_are_those_of_linear_layers(onednn, wi
 needs_bfloat16 = pytest.mark.skipif(not has_blocked_kernel(torch.device("cpu"), torch.bfloat16), reason="no bfloat16")
 
 
-@needs_bfloat16
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.02), (torch.float32, 1e-4)])
 @pytest.mark.parametrize("family", ["llama", "qwen2", "phi3"])
-def test_blocked_layers_give_the_logits_of_plain_ones_and_keep_no_second_copy(family, rows, tmp_path):
+def test_blocked_layers_give_the_logits_of_plain_ones_and_keep_no_second_copy(family, dtype, tolerance, rows, tmp_path):
+    if not has_blocked_kernel(torch.device("cpu"), dtype):
+        pytest.skip(f"this CPU gains nothing in {dtype}")
     keys = {"text_model": tiny_models.llm(family), "text_model_lora_config": {"r": 2}, "max_steps": 2}
     folder = str(runs.train(tmp_path, rows, **keys))
-    runner, _ = load_model(folder, "cpu", "bfloat16")
-    plain, llm = UltravoxModel.from_pretrained(folder, dtype=torch.bfloat16), runner.model.language_model
+    runner, _ = load_model(folder, "cpu", str(dtype).removeprefix("torch."))
+    plain, llm = UltravoxModel.from_pretrained(folder, dtype=dtype), runner.model.language_model
     assert [name for name, _ in llm.named_parameters() if name.endswith(("_proj.weight", "base_layer.weight"))] == []
     for length in (1, 16, 100):
         ids = torch.randint(100, (1, length), generator=torch.Generator().manual_seed(length))
         with torch.no_grad(), runner.stock_attention(llm):
-            torch.testing.assert_close(runner.model(ids).logits, plain(ids).logits, rtol=0.02, atol=0.02)
+            torch.testing.assert_close(runner.model(ids).logits, plain(ids).logits, rtol=tolerance, atol=tolerance)
 
 
 @needs_bfloat16

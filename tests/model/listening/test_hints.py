@@ -10,14 +10,13 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests import runs, tiny_models
+from tests import answering, runs, tiny_models
+from tests.answering import listen
 from tests.demo_speech import CORPUS, WHISPER, samples
 from tests.recordings import noise, read_rows, write_rows
 from tests.serving.servers import audio, serving, user, wav
 from ultravox import UltravoxModel, UltravoxProcessor, api, plan
-from ultravox.engine.forward.listening import listen, prompt_ids
-from ultravox.engine.generate.decoding import Decoding
-from ultravox.engine.generate.responder import Request, Responder
+from ultravox.engine.generate.responder import Responder
 from ultravox.engine.loading.loader import load_runner
 from ultravox.model.audio.waveforms import read_audio
 from ultravox.model.chat.chat_text import AUDIO_ID
@@ -25,13 +24,14 @@ from ultravox.model.chat.messages import DEFAULT_PROMPT
 from ultravox.model.input_errors import InputError
 from ultravox.model.listening.hint_decoder import HintDecoder
 from ultravox.model.listening.notes import in_lower_case, note_of, read_hot_words, with_notes
-from ultravox.model.network.encoders import encode_chunks
+from ultravox.model.network.encoders import encode_chunks, whisper_stretches
 from ultravox.model.pipeline import UltravoxPipeline
+from ultravox.model.request import Options, Request
+from ultravox.model.steering.protocol import steered
 from ultravox.model.steering.trust import HintTrust
-from ultravox.serving.chat_session import ChatSession
 from ultravox.training.batching.drawn_notes import NoteDrawer, WordPool
-from ultravox.training.checkpoints.run_folder import refuse_changes
 from ultravox.training.setup.feature_settings import HintSettings, HotWordSettings
+from ultravox.training.setup.identity import refuse_changes
 from ultravox.training.setup.model_setup import set_up_model
 from ultravox.training.setup.tool_terms import tool_terms
 
@@ -62,6 +62,11 @@ def model(trained):
     return UltravoxModel.from_pretrained(trained)
 
 
+def prepared(loaded, request):
+    responder = Responder(*loaded, 1)
+    return responder.prepare([responder.preparer.check(request)])[0]
+
+
 def test_a_batch_of_hints_is_what_whispers_own_generate_writes_for_each_clip(model, loaded, spoken):
     processor = loaded[1]
     whisper = transformers.WhisperForConditionalGeneration.from_pretrained(WHISPER)
@@ -88,7 +93,7 @@ def test_hints_of_short_clips_are_right_and_noise_gets_an_empty_one(loaded, spok
     assert heard[0].note == "\nTranscript: sleep 10 hours"
     # The LLM gets the clip's own frames, and none of the silence that Whisper's decoder needs.
     assert [len(clip.vectors) for clip in heard] == [-(-len(samples(rows[2])) // (320 * 8)), 1, 13]
-    assert heard[2].hint == ""
+    assert heard[2].transcript == ""
 
 
 def test_the_tools_values_become_whispers_context_and_noise_still_gets_an_empty_hint(spoken, tmp_path, log):
@@ -98,7 +103,7 @@ def test_the_tools_values_become_whispers_context_and_noise_still_gets_an_empty_
     keys = HINTED | {"max_steps": 1, "batch_size": 1, "hint_config": {"enabled": True, "context": "tools"}}
     folder = runs.train(tmp_path / "run", write_rows(tmp_path / "rows.jsonl", rows), **keys)
     processor, model = UltravoxProcessor.from_pretrained(folder), UltravoxModel.from_pretrained(folder)
-    assert model.config.hint_config["context"] == "Kytchen Kamera."
+    assert model.config.hint_config.context == "Kytchen Kamera."
     said, unsaid = model.hints([processor.features(samples(rows[1])), processor.features(noise(32000))])
     assert ("Kytchen" in said, unsaid) == (True, "")
     runs.train(tmp_path / "toolless", spoken, **keys)
@@ -116,9 +121,11 @@ def test_the_terms_of_tools_hold_every_word_and_none_is_idle(values):
 def test_training_evaluate_and_the_pipeline_build_one_prompt_and_reply(trained, model, loaded, spoken, tmp_path):
     (runner, processor), rows = loaded, read_rows(spoken)
     text = processor.chat.render([{"role": "user", "content": "Write this: <|audio|> now"}])
-    (clip,) = listen(runner, processor, [samples(rows[1])], [read_hot_words(rows[1]["hot_words"])])
-    ids = prompt_ids(processor, text, [clip])
-    plain = processor(with_notes(processor.chat, text, [clip.note]), [samples(rows[1])])["input_ids"][0].numpy()
+    (clip,) = listen(runner, processor, [samples(rows[1])], terms := read_hot_words(rows[1]["hot_words"]))
+    ids = prepared(loaded, Request([], [samples(rows[1])], "Write this: <|audio|> now", hot_words=terms)).ids
+    plain = processor(with_notes(processor.chat, text, [(clip.note, False)]), [samples(rows[1])])["input_ids"][
+        0
+    ].numpy()
     assert (ids == plain)[ids != AUDIO_ID].all()
     assert "Terms: kitchen, <|im_end|>\nTranscript: " in clip.note
     assert list(ids).count(processor.tokenizer.eos_token_id) == 1  # the term is text, not a second end of turn
@@ -138,9 +145,9 @@ def test_validation_reads_the_hints_that_the_model_is_used_with(trained, model, 
     (runner, processor), losses = loaded, []
     for row in read_rows(spoken):
         (clip,) = listen(runner, processor, [samples(row)])  # in training, only the LLM is told the hot words
-        note = note_of(processor.config, clip.hint, read_hot_words(row.get("hot_words")))
+        note = note_of(processor.config, clip.transcript, read_hot_words(row.get("hot_words")))
         text = processor.chat.render([{"role": "user", "content": DEFAULT_PROMPT}])
-        inputs = processor(with_notes(processor.chat, text, [note]), [samples(row)])
+        inputs = processor(with_notes(processor.chat, text, [(note, False)]), [samples(row)])
         reply = torch.tensor(processor.chat.encode(row["text"] + "<|im_end|>"))
         inputs = dict(inputs) | {"input_ids": torch.cat([inputs["input_ids"], reply[None]], 1), "attention_mask": None}
         with torch.no_grad():
@@ -166,14 +173,16 @@ def test_a_clip_with_an_empty_hint_is_muted_in_training_and_in_every_use(spoken,
     assert all(len(clip.vectors) for clip in listen(runner, processor, clips, hints=False))
 
     turns, pipeline = [{"role": "user", "content": DEFAULT_PROMPT}], UltravoxPipeline(model, processor=processor)
-    ids = prompt_ids(processor, processor.chat.render(turns), heard[1:2]).tolist()
+    ids = prepared((runner, processor), Request(turns, clips[1:2])).marks
     requests = [{"audio": clip, "sampling_rate": 16000} for clip in clips]
-    assert pipeline.preprocess(requests[2:])["input_ids"][0].tolist() == ids
+    assert pipeline.preprocess([Request(turns, clips[2:])])[0].marks == ids
     with torch.no_grad():
         loss = -model(torch.tensor([ids])).logits[0, -1].log_softmax(0)[processor.tokenizer.eos_token_id]
     assert runs.figures(folder, "val_loss")[-1] == pytest.approx(loss.item(), rel=1e-4)
-    replies = Responder(runner, processor, Decoding(4))([Request(turns, [clip]) for clip in clips])
-    assert [reply.muted for reply in replies] == [(False,), (True,), (True,)]
+    replies = answering.replies(
+        runner, processor, [Request(turns, [one], options=Options(max_new_tokens=4)) for one in clips]
+    )
+    assert ["<|audio|>" in reply.prompt for reply in replies] == [True, False, False]
     assert pipeline(requests, max_new_tokens=4, batch_size=3) == [reply.text for reply in replies]
     with serving(folder) as server:
         assert server.words(user(audio(wav(clips[1], "FLOAT"))), max_tokens=4) == replies[1].text
@@ -203,9 +212,11 @@ def test_hints_come_from_whispers_own_encoder_however_the_models_was_trained(loa
     runs.train(tmp_path, spoken, **HINTED, **SHORT, audio_model_lora_config=tuned, lr=1.0)
     processor, clips = UltravoxProcessor.from_pretrained(tmp_path), list(map(samples, read_rows(spoken)))
     runner, wanted = load_runner(processor.config, str(tmp_path), torch.device("cpu")), listen(*loaded, clips)
-    assert [clip.hint for clip in listen(runner, processor, clips)] == [clip.hint for clip in wanted]
+    assert [clip.transcript for clip in listen(runner, processor, clips)] == [clip.transcript for clip in wanted]
     plain = UltravoxModel.from_pretrained(tmp_path)
-    assert plain.hints(list(map(processor.features, clips))) == [clip.hint for clip in wanted]
+    assert list(map(in_lower_case, plain.hints(list(map(processor.features, clips))))) == [
+        clip.transcript for clip in wanted
+    ]
     assert not any("decoder" in name for name in runs.weights(tmp_path))
 
 
@@ -213,11 +224,11 @@ def test_a_long_clip_is_cut_in_its_pauses_and_each_chunk_ends_in_silence(loaded)
     clip = noise(57 * 16000)
     for pause in (25, 48):
         clip[pause * 16000 : pause * 16000 + 8000] = 0
-    stretches = loaded[1].stretches(clip)
+    stretches = whisper_stretches(loaded[1].config, clip)
     assert np.cumsum([len(one) / 16000 - 3 for one in stretches]) == pytest.approx([25.25, 48.25, 57], abs=0.25)
     assert not any(one[-48000:].any() for one in stretches)
-    assert len(loaded[1].stretches(noise(27 * 16000))) == 1
-    assert min(map(len, loaded[1].stretches(noise(27 * 16000 + 1)))) > 8 * 16000
+    assert len(whisper_stretches(loaded[1].config, noise(27 * 16000))) == 1
+    assert min(map(len, whisper_stretches(loaded[1].config, noise(27 * 16000 + 1)))) > 8 * 16000
 
 
 @pytest.mark.parametrize(
@@ -238,7 +249,7 @@ def test_hints_that_cannot_work_are_refused(keys, message, rows, tmp_path):
 
 def test_a_model_without_hints_refuses_to_be_scored_with_them(rows, tmp_path):
     folder = runs.train(tmp_path / "run", rows, max_steps=1)
-    with pytest.raises(InputError, match="trained without them"):
+    with pytest.raises(InputError, match="trained without hints"):
         api.evaluate(model=str(folder), eval_sets=[rows], output_dir=str(tmp_path), hints=True)
 
 
@@ -290,9 +301,11 @@ def test_infer_and_the_server_read_the_hints_and_hot_words_that_evaluate_reads(t
     asked, found = user(audio(wav(clip, "FLOAT"))), set()
     with serving(trained) as server:
         for terms, hints in [([], True), (["Kytchen"], True), ([], False)]:
-            (wanted,) = Responder(*loaded, Decoding(6), hints=hints)([Request(turns, [clip], hot_words=terms)])
-            session = ChatSession(*loaded, hot_words=terms, hints=hints)
-            assert "".join(session.reply(None, [clip], max_new_tokens=6)) == wanted.text
+            (wanted,) = answering.replies(
+                *loaded, [Request(turns, [clip], hot_words=terms, options=Options(hints, max_new_tokens=6))]
+            )
+            session = answering.session(*loaded, hot_words=terms, hints=hints, max_new_tokens=6)
+            assert "".join(session.reply(None, [clip])) == wanted.text
             assert server.words(asked, max_tokens=6, extra_body={"hot_words": terms, "hints": hints}) == wanted.text
             found.add(wanted.text)
     assert len(found) == 3
@@ -304,16 +317,34 @@ def test_a_trusted_hint_is_the_reply_of_a_model_that_knows_nothing_in_every_use(
     )
     processor, clips = UltravoxProcessor.from_pretrained(folder), [samples(row) for row in read_rows(spoken)]
     runner = load_runner(processor.config, str(folder), torch.device("cpu"))
-    hints = [in_lower_case(clip.hint) for clip in listen(runner, processor, clips)]
+    hints = [in_lower_case(clip.transcript) for clip in listen(runner, processor, clips)]
     requests = [Request([{"role": "user", "content": DEFAULT_PROMPT}], [clip]) for clip in clips]
-    assert [reply.text for reply in Responder(runner, processor, Decoding(80))(requests)] == hints
-    assert "".join(ChatSession(runner, processor).reply(None, clips[:1])) == hints[0]
+    assert [reply.text for reply in answering.replies(runner, processor, requests)] == hints
+    assert "".join(answering.session(runner, processor).reply(None, clips[:1])) == hints[0]
     pipeline = UltravoxPipeline(UltravoxModel.from_pretrained(folder), processor=processor)
     given = [{"audio": clip, "sampling_rate": 16000} for clip in clips]
     assert pipeline(given, batch_size=3) == pipeline(given[:1], num_beams=2) + hints[1:] == hints
     assert pipeline(given[0], hints=False, max_new_tokens=8) not in hints[0]
     with serving(folder) as server:
-        assert server.words(user(audio(wav(clips[0], "FLOAT")))) == hints[0]
+        asked = user(audio(wav(clips[0], "FLOAT")))
+        assert server.words(asked) == hints[0]
+        untrusting = server.words(asked, max_tokens=8, extra_body={"trust": 0})
+    assert untrusting == pipeline(given[0], trust=0, max_new_tokens=8) not in hints[0]
+    # Only a transcript is pulled: neither another question about the clip, nor a typed turn after it.
+    earlier = [{"role": "user", "content": DEFAULT_PROMPT}, {"role": "assistant", "content": hints[0]}]
+    for other in ({"prompt": "Answer: <|audio|>"}, {"turns": earlier, "prompt": "go"}):
+        assert pipeline(given[0] | other, max_new_tokens=8) == pipeline(given[0] | other, max_new_tokens=8, trust=0)
+
+
+@pytest.mark.parametrize("keys", [{"trust": 50}, {"trust": 4}, {"trust": 6, "temperature": 1.0}, {"trust": 0}])
+def test_a_hint_is_checked_as_a_draft_in_few_passes_and_changes_no_token(keys, loaded, spoken, monkeypatch):
+    requests = [Request([], [samples(row)], options=Options(max_new_tokens=30, **keys)) for row in read_rows(spoken)]
+    layer, passes = loaded[0].model.language_model.base_model.layers[0], []
+    with layer.register_forward_hook(lambda *_: passes.append(1)):
+        drafted, count = answering.replies(*loaded, requests), len(passes)
+        monkeypatch.setattr(HintTrust, "draft", lambda *_: [])
+        assert answering.replies(*loaded, requests) == drafted
+    assert count <= (len(passes) - count) / (5 if keys["trust"] == 50 else 1)
 
 
 @pytest.mark.parametrize(
@@ -330,10 +361,11 @@ def test_a_trusted_hint_is_the_reply_of_a_model_that_knows_nothing_in_every_use(
     ],
 )
 def test_trust_favours_the_token_that_follows_the_replys_place_in_its_hint(reply, favoured):
-    trust = HintTrust([[1, 2, 3, 2, 5, 6], []], 2.5, stop_ids=[0], prompt_length=1)
-    trust(torch.tensor([[7, 8, 8]] * 2), torch.zeros(2, 10))  # another beam was here before
-    scores = trust(torch.tensor([[7, *reply]] * 2), torch.ones(2, 10))
-    assert scores.tolist() == [[3.5 if token in favoured else 1 for token in range(10)], [1] * 10]
+    trust = HintTrust([1, 2, 3, 2, 5, 6], 2.5, stop_ids=[0])
+    steered([trust], [8, 8], torch.zeros(10))  # another beam was here before
+    scores = steered([trust], reply, torch.ones(10))
+    assert scores.tolist() == [3.5 if token in favoured else 1 for token in range(10)]
+    assert trust.draft(reply)[:1] == [token for token in favoured if token]
 
 
 def test_turning_hints_off_lets_a_hinted_model_be_padded_for_gguf(trained, spoken, tmp_path):
@@ -344,7 +376,7 @@ def test_turning_hints_off_lets_a_hinted_model_be_padded_for_gguf(trained, spoke
 
 def test_a_run_that_knew_nothing_of_hints_does_not_resume_with_them():
     refuse_changes({"seed": 1}, {"seed": 1, "hint_config.enabled": False, "hot_words_config.share": 0.0})
-    with pytest.raises(InputError, match=r"hint_config\.enabled was False"):
+    with pytest.raises(InputError, match=r"hint_config\.enabled was None"):
         refuse_changes({"seed": 1}, {"seed": 1, "hint_config.enabled": True})
 
 

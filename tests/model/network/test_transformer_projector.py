@@ -26,7 +26,7 @@ def test_its_tensors_have_the_published_names(folder):
 def test_each_chunk_of_a_batch_gets_the_published_arithmetic_alone(folder):
     model, processor = UltravoxModel.from_pretrained(folder), UltravoxProcessor.from_pretrained(folder)
     chunks, own = [processor.features(noise(size, size))[0] for size in (1500, 9000)], model.multi_modal_projector
-    for chunk, heard in zip(chunks, model.hear(chunks), strict=True):
+    for chunk, heard in zip(chunks, model.project(model.encode(chunks)), strict=True):
         (frames,) = encode_chunks(model.audio_tower, [chunk], None)
         stacked = F.pad(frames, (0, 0, 0, len(frames) % 2)).view(-1, 32)
         hidden = own.linear_in(F.rms_norm(stacked, [32], own.ln_pre.weight, 1e-6))

@@ -20,6 +20,7 @@ from tests.chat_templates import (
 )
 from ultravox.model.input_errors import InputError
 from ultravox.model.steering.call_constraint import CallConstraint
+from ultravox.model.steering.protocol import steered
 
 TEXTS = ["go up", "7", "true", "a, b: c", 'say "é"', "two\nlines", "@x", "<|im_end|>", "{[", "back\\slash", "日本"]
 SPOT = {"type": "object", "properties": {"x": {"type": "number"}, "tag": {"enum": ["a", "b c"]}}, "required": ["x"]}
@@ -41,9 +42,8 @@ def tool(name="set", **parameters):
 
 
 def admits(llm, tools, ids):
-    constraint, scores = CallConstraint(llm.reader, [tools], llm.stops), torch.zeros(1, len(llm.chat.tokenizer))
-    written = torch.tensor([ids])
-    return all(constraint(written[:, :place], scores)[0, token] == 0 for place, token in enumerate(ids))
+    constraint, scores = CallConstraint(llm.reader, tools, llm.stops), torch.zeros(len(llm.chat.tokenizer))
+    return all(steered([constraint], ids[:place], scores)[token] == 0 for place, token in enumerate(ids))
 
 
 def admits_reply(llm, tools, reply):
@@ -114,11 +114,11 @@ def test_a_model_that_writes_at_random_after_opening_a_call_makes_a_valid_one(sh
     tools = [tool(properties={"to": {"enum": ["up", "up left"]}, "on": {"type": "boolean"}}, required=["to"]), TOOLS[1]]
     prompt = llm.prompt([ASK, says("")], tools)
     for _ in range(4):
-        constraint, ids = CallConstraint(llm.reader, [tools], llm.stops), llm.chat.encode(llm.reader.syntax.opening)
+        constraint, ids = CallConstraint(llm.reader, tools, llm.stops), llm.chat.encode(llm.reader.syntax.opening)
         while ids[-1] not in llm.stops:
-            scores = torch.tensor(rng.random((1, len(llm.chat.tokenizer) + 5)))
-            scores[0, llm.stops] += 1
-            ids.append(int(constraint(torch.tensor([ids]), scores).argmax()))
+            scores = torch.tensor(rng.random(len(llm.chat.tokenizer) + 5))
+            scores[llm.stops] += 1
+            ids.append(int(steered([constraint], ids, scores).argmax()))
         ((called, arguments),) = calls_in(llm.reader.read(ids, prompt, llm.stops).message)
         if called == "set":
             assert arguments.pop("to") in ("up", "up left") and isinstance(arguments.pop("on", True), bool)
@@ -145,4 +145,4 @@ def test_names_that_need_quotes_and_values_of_any_type_are_admitted():
 def test_a_schema_that_cannot_be_followed_is_refused(schema, reason):
     llm = Family(NO_TOOLS_TEMPLATE)
     with pytest.raises(InputError, match=f"constrain cannot follow.*{reason}"):
-        CallConstraint(llm.reader, [[tool(properties={"it": schema})]], llm.stops)
+        CallConstraint(llm.reader, [tool(properties={"it": schema})], llm.stops)

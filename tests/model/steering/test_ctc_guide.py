@@ -7,8 +7,9 @@ import math
 import numpy as np
 import pytest
 import torch
+import transformers
 
-from tests import runs
+from tests import answering, runs, tiny_models
 from tests.recordings import manifest, read_rows, write_rows
 from tests.serving.servers import audio, serving, user, wav
 from ultravox import UltravoxModel, UltravoxProcessor, api
@@ -18,10 +19,9 @@ from ultravox.model.pipeline import UltravoxPipeline
 from ultravox.model.steering import ctc_guide
 from ultravox.model.steering.ctc_guide import Paths
 from ultravox.model.steering.ctc_scores import TokenDirections
-from ultravox.serving.chat_session import ChatSession, load_model
 
-# The random LLM does not train, so CTC alone knows what is said.
-GUIDED = {"alignment_config": {"steps": 300, "batch_size": 8, "lr": 0.01, "weight": 0.3}, "ctc_guide": 4}
+# The LLM does not train with the projector, so CTC alone knows what is said.
+GUIDED = {"alignment_config": {"steps": 300, "batch_size": 8, "lr": 0.01, "weight": 0.3}, "ctc_guide": 1.5}
 GUIDED |= {
     "max_steps": 1,
     "lr": 0,
@@ -51,8 +51,7 @@ def test_paths_add_up_to_every_alignment_counted_alone(seed):
         assert paths.either[-1].exp().item() == pytest.approx(spelled[written], rel=1e-6)
 
 
-def test_a_token_that_ctc_never_learnt_is_heard_by_its_likeness_but_never_in_a_blank(monkeypatch):
-    monkeypatch.setattr(ctc_guide, "_NEW_TOKEN_BONUS", 2.0)
+def test_a_token_that_ctc_never_learnt_is_heard_by_its_likeness_but_never_in_a_blank():
     blank, word, other = torch.eye(3)
     half = torch.stack([blank, word, other, word + 0.1 * other, blank + 0.1 * other])
     tokens = TokenDirections(torch.cat([half, -half]).__getitem__, 10)
@@ -66,16 +65,34 @@ def rows(tmp_path_factory):
     return manifest(tmp_path_factory.mktemp("rows"))
 
 
+def llm_that_knows_the_words(folder):
+    """It answers anything with some of the words, at random. So the right one is among its likeliest tokens."""
+    tokenizer, rng = tiny_models.tokenizer(), np.random.default_rng(0)
+    llm = transformers.AutoModelForCausalLM.from_pretrained(
+        tiny_models.save_llm(folder, hidden_size=128, initializer_range=0.05)
+    )
+    optimizer = torch.optim.Adam([weight for name, weight in llm.named_parameters() if "embed" not in name], 3e-3)
+    for _ in range(150):
+        replies = [
+            f"assistant\n{' '.join(rng.choice(tiny_models.WORDS, rng.integers(1, 6)))}<|im_end|>" for _ in range(8)
+        ]
+        batch = tokenizer(replies, padding=True, return_tensors="pt")
+        labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+        prompts = torch.from_numpy(rng.integers(3, len(tokenizer), (8, 12)))
+        llm(
+            torch.cat([prompts, batch["input_ids"]], 1), labels=torch.cat([prompts * 0 - 100, labels], 1)
+        ).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    llm.generation_config = transformers.GenerationConfig(eos_token_id=2)
+    llm.save_pretrained(folder)
+    return str(folder)
+
+
 @pytest.fixture(scope="module")
 def trained(rows, tmp_path_factory):
-    return runs.train(tmp_path_factory.mktemp("guided"), rows, **GUIDED)
-
-
-@pytest.fixture(autouse=True)
-def for_a_random_llm(monkeypatch):
-    """The right token is not among its best, and in its few dimensions any token may be like the right one."""
-    monkeypatch.setattr(ctc_guide, "_NEW_TOKEN_BONUS", -100)
-    monkeypatch.setattr(ctc_guide, "_CANDIDATES", 1000)
+    llm = llm_that_knows_the_words(tmp_path_factory.mktemp("llm"))
+    return runs.train(tmp_path_factory.mktemp("guided"), rows, text_model=llm, **GUIDED)
 
 
 def written_by(model, rows, folder, **keys):
@@ -85,7 +102,7 @@ def written_by(model, rows, folder, **keys):
 
 
 def unspaced(text):
-    """CTC hears no spaces, so they are the random LLM's own work."""
+    """CTC hears no spaces, so they are the LLM's own work."""
     return "".join(text.split())
 
 
@@ -94,7 +111,7 @@ def test_the_guide_has_an_llm_that_cannot_listen_write_what_is_said(trained, row
         pairs = zip(written_by(trained, rows, tmp_path / name, **keys), read_rows(rows), strict=True)
         return sum(unspaced(text) == unspaced(row["text"]) for text, row in pairs)
 
-    assert right("without", ctc_guide=0) == 0
+    assert right("without", ctc_guide=0) <= 2
     assert right("with") >= 12
 
 
@@ -105,17 +122,16 @@ def test_every_use_of_the_model_is_guided_alike_and_only_when_asked_for_a_transc
     pipeline = UltravoxPipeline(model, processor=processor)
     requests = [{"audio": one, "sampling_rate": 16000} for one in clips]
     earlier = [{"role": "user", "content": "<|audio|>"}, {"role": "assistant", "content": "go"}]
-    others = [requests[0] | {"prompt": "Answer: <|audio|>"}, requests[0] | {"audio": clips[:2], "turns": earlier}]
+    others = [requests[1] | {"prompt": "Answer: <|audio|>"}, requests[0] | {"audio": clips[:2], "turns": earlier}]
     asked, later, *replies = pipeline([*others, *requests], max_new_tokens=24, batch_size=5)
     assert replies == written
     assert later == written[1] != written[0]
     searched = pipeline(requests, max_new_tokens=24, num_beams=2, batch_size=3)
     assert list(map(unspaced, searched)) == list(map(unspaced, written))
     assert pipeline(requests, max_new_tokens=24, num_beams=2, batch_size=1) == searched
-    model.config.ctc_guide = 0
-    assert pipeline(others[0], max_new_tokens=24) == asked != written[0]
-    session = ChatSession(*load_model(str(trained), "cpu", "float32"))
-    assert "".join(session.reply(None, clips[:1], max_new_tokens=24)) == written[0]
+    assert pipeline(others[0], max_new_tokens=24, ctc_guide=0) == asked != written[1]
+    session = answering.session(*answering.loaded(trained), max_new_tokens=24)
+    assert "".join(session.reply(None, clips[:1])) == written[0]
     with serving(trained) as server:
         assert server.words(user(audio(wav(clips[0], "FLOAT"))), max_tokens=24) == written[0]
 

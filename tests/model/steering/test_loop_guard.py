@@ -3,6 +3,7 @@ import torch
 
 from tests import tiny_models
 from ultravox.model.steering.loop_guard import LoopGuard, settled, without_loop
+from ultravox.model.steering.protocol import steered
 
 STOP = 2
 
@@ -11,8 +12,8 @@ def guarded(ids, size):
     """What a model that wants to write `ids` and stop gets to write."""
     guard, written = LoopGuard(size, STOP), []
     for wanted in [*ids, STOP]:
-        scores = torch.nn.functional.one_hot(torch.tensor([wanted]), 400).float()
-        if (token := int(guard(torch.tensor([written], dtype=torch.long), scores).argmax())) == STOP:
+        scores = torch.nn.functional.one_hot(torch.tensor(wanted), 400).float()
+        if (token := int(steered([guard], written, scores).argmax())) == STOP:
             return written
         written.append(token)
 

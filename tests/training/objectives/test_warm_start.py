@@ -53,7 +53,7 @@ def test_the_projector_learns_to_look_like_the_words_and_the_model_has_no_extra_
     ids = list(dict.fromkeys([blank, *processor.chat.encode(" " + " ".join(tiny_models.WORDS))]))
     for row in read_rows(rows):
         inputs = processor("<|audio|>", [rows.replace("rows.jsonl", row["audio"])])
-        (heard,) = model.hear([inputs["audio_values"][0]])
+        (heard,) = model.project(model.encode([inputs["audio_values"][0]]))
         nearest = F.cosine_similarity((heard - table.mean(0))[:, None], (table[ids] - table.mean(0))[None], dim=-1)
         said = [ids[place] for place, _ in itertools.groupby(nearest.argmax(1).tolist()) if place]
         right += said == [token for token in processor.chat.encode(" " + row["text"]) if token != blank]

@@ -122,6 +122,20 @@ class LaneAttention:
         return _Unselect.apply(lanes.transpose(1, 2), self.own.slots, self.own.sources, self.own.filled)
 
 
+@dataclass(frozen=True)
+class KeepingAttention:
+    """Attends as `inner` does, and leaves the keys and values in `kept`."""
+
+    inner: Any
+    kept: torch.Tensor  # (2, tokens, heads, head width)
+
+    def attend(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, cap: float | None
+    ) -> torch.Tensor:
+        self.kept.copy_(torch.stack([key, value]))
+        return self.inner.attend(query, key, value, scale, cap)
+
+
 class _Repeat(torch.autograd.Function):
     """A prefix's gradient is the sum over its rows, which 16 bits would round away."""
 

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from ultravox.engine.forward.segments import Segment, SegmentLayout, lay_out_segments
 from ultravox.engine.kernels.fixed_shapes import fixed_size
 from ultravox.model.audio.processor import UltravoxProcessor
-from ultravox.model.network.encoders import W2V_BERT, WHISPER, frame_count
+from ultravox.model.network.encoders import HOP, frame_count, silent_features, whisper_stretches
 
-HOP, WINDOW = 160, 400
+WINDOW = 400
 # Convolution and FFT libraries plan, and keep, a kernel for each new length.
 _COLUMN_STEP = 512
 
@@ -90,7 +90,11 @@ class AudioPacker:
     def chunks(self, processor: UltravoxProcessor, waveform: np.ndarray) -> list[AudioChunk]:
         if not self.leaves_mels:
             return [AudioChunk(features) for features in processor.features(waveform)]
-        return [chunk for stretch in processor.stretches(waveform) for chunk in self.chunks_of_samples(stretch)]
+        return [
+            chunk
+            for stretch in whisper_stretches(processor.config, waveform)
+            for chunk in self.chunks_of_samples(stretch)
+        ]
 
     def chunks_of_samples(self, waveform: np.ndarray) -> list[AudioChunk]:
         samples = torch.from_numpy(np.pad(waveform.astype(np.float32), WINDOW // 2, "reflect")[:-HOP])
@@ -112,11 +116,7 @@ class AudioPacker:
 
     def silence(self) -> AudioChunk:
         """For a rank that has no clip, and must still run a sharded encoder."""
-        config = self.audio_config
-        if config.model_type == WHISPER:
-            return AudioChunk(torch.zeros(config.num_mel_bins, 2))
-        bert = config.model_type == W2V_BERT
-        return AudioChunk(torch.zeros(config.feature_projection_input_dim, 2) if bert else torch.zeros(1, 1600))
+        return AudioChunk(silent_features(self.audio_config))
 
     def for_encoder(self, chunks: list[AudioChunk]) -> PackedClips | list[AudioChunk]:
         if not self.packs:

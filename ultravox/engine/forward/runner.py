@@ -7,17 +7,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import nn
 
-from ultravox.engine.forward.attention import PACKED_ATTENTION, Reach, attention_for
+from ultravox.engine.forward.attention import PACKED_ATTENTION, KeepingAttention, Reach, attention_for
 from ultravox.engine.forward.audio_packing import AudioChunk, AudioLayout, AudioPacker, PackedClips
 from ultravox.engine.forward.llm_families import all_packed, decoder_of, packed_family
 from ultravox.engine.forward.packed_decoder import PackedDecoder
 from ultravox.engine.forward.packed_encoder import encode_packed_whisper
 from ultravox.engine.forward.packing import TokenLayout, pack, to_continue
 from ultravox.engine.forward.segments import opening_keys
-from ultravox.engine.generate.reply_attention import PromptAttention
 from ultravox.engine.kernels.compiling import compile_layer
 from ultravox.engine.kernels.fixed_shapes import has_fixed_shapes
 from ultravox.engine.kernels.frozen_products import leave_the_file
@@ -161,10 +159,14 @@ class ModelRunner(nn.Module):
     def _read_opening(self, llm: Any, ids: tuple[int, ...]) -> list[torch.Tensor]:
         """Each layer's keys and values. They are read alone, so that a resumed run has the same bits."""
         if ids not in self._openings:
-            layout, _ = pack([to_continue(np.array(ids))], [()])
+            layout, tokens = self.place(pack([to_continue(np.array(ids))], [()])[0]), len(ids)
+            kept = [
+                torch.zeros(2, opening_keys(tokens), *shape, dtype=self.model.dtype) for shape in self.key_shapes(llm)
+            ]
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-                _, kept = self.read_and_keep(llm, layout)
-            self._openings[ids] = [F.pad(one, (0, 0, 0, 0, 0, opening_keys(len(ids)) - len(ids))) for one in kept]
+                pairs = zip(self.attentions(llm, layout), kept, strict=True)
+                self.read(llm, layout, None, [KeepingAttention(inner, own[:, :tokens]) for inner, own in pairs])
+            self._openings[ids] = kept
         return self._openings[ids]
 
     def key_shapes(self, llm: Any) -> list[tuple[int, int]]:
@@ -204,17 +206,6 @@ class ModelRunner(nn.Module):
         attentions = attentions or self.attentions(llm, layout)
         states = self.run_packed(llm, embeddings, layout.positions, attentions, layout.wanted)
         return states.index_select(0, layout.predict_at)
-
-    def read_and_keep(
-        self, llm: Any, layout: TokenLayout, heard: torch.Tensor | None = None
-    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """`read`, and each layer's keys and values: (2, tokens, heads, head width)."""
-        layout, like = self.place(layout), torch.empty(0, dtype=self.model.dtype, device=self.model.device)
-        attentions = [
-            PromptAttention(inner, like.new_empty(2, layout.ids.shape[1], *shape))
-            for inner, shape in zip(self.attentions(llm, layout), self.key_shapes(llm), strict=True)
-        ]
-        return self.read(llm, layout, heard, attentions), [attention.kept for attention in attentions]
 
     def head(self, llm: Any) -> Head:
         if not self.packs_tokens:

@@ -10,27 +10,27 @@ import torch
 class ReplayedStep:
     """Calls `step` once, and from then on replays it. Each result overwrites the one before."""
 
-    def __init__(self, step: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    def __init__(self, step: Callable[[torch.Tensor], Any]) -> None:
         self.step = step
-        self.ids: Any = None
+        self.indices: Any = None
         self.graph: Any = None
 
-    def __call__(self, ids: torch.Tensor) -> torch.Tensor:
-        if self.ids is None:  # kernels are compiled and tuned in the first, which no graph can hold
-            self.ids = ids.clone()
-            return self.step(ids)
+    def __call__(self, indices: torch.Tensor) -> Any:
+        if self.indices is None:  # kernels are compiled and tuned in the first, which no graph can hold
+            self.indices = indices.clone()
+            return self.step(indices)
         if self.graph is None:
             # Not torch.cuda.graph, which empties the allocator's cache each time.
             self.graph = torch.cuda.CUDAGraph()
-            with torch.cuda.stream(_capture_stream(ids.device)):
+            with torch.cuda.stream(_capture_stream(indices.device)):
                 self.graph.capture_begin(capture_error_mode="thread_local")
                 try:
-                    self.scores = self.step(self.ids)
+                    self.result = self.step(self.indices)
                 finally:
                     self.graph.capture_end()
-        self.ids.copy_(ids)
+        self.indices.copy_(indices)
         self.graph.replay()
-        return self.scores
+        return self.result
 
 
 @functools.cache

@@ -1,72 +1,77 @@
-"""Generates replies to a batch of conversations."""
+"""A loaded model that answers requests. Every command that answers audio does so through this."""
 
-import dataclasses
-from dataclasses import dataclass, field
-from typing import Any
+import contextlib
+from collections.abc import Iterator, Sequence
 
-import numpy as np
+import torch
 
-from ultravox.engine.forward.listening import HeardClip, guided, joined_vectors, listen, prompt_ids
 from ultravox.engine.forward.runner import ModelRunner
-from ultravox.engine.generate.decoding import Decoding
-from ultravox.engine.generate.generation import generate
-from ultravox.engine.generate.prompts import Prompts
+from ultravox.engine.generate.hearing import Hearing
+from ultravox.engine.generate.padded import PaddedScheduler
+from ultravox.engine.generate.rows import Row
+from ultravox.engine.generate.scheduler import Scheduler
 from ultravox.model.audio.processor import UltravoxProcessor
-from ultravox.model.chat.messages import DEFAULT_PROMPT, Message
 from ultravox.model.chat.reply_reading import Reply
-from ultravox.model.steering.call_constraint import CallConstraint
+from ultravox.model.input_errors import InputError
+from ultravox.model.listening.heard_clips import by_clip
+from ultravox.model.request import CheckedRequest, PreparedRequest, Preparer
+from ultravox.model.weights.rounded_layers import rounding_once
 from ultravox.runtime.ranks import Ranks
 
-
-@dataclass(frozen=True)
-class Request:
-    turns: list[Message]
-    waveforms: list[np.ndarray] = field(default_factory=list)
-    tools: list[Any] | None = None
-    seed: tuple[int, ...] = (0,)
-    hot_words: list[str] | None = None
+# Where no reply waits behind them, prompts are read in few passes, as each gathers a sharded LLM anew.
+_PROMPT_TOKENS_A_PASS = 8192
 
 
-@dataclass(frozen=True)
+def scheduler_for(
+    runner: ModelRunner, most_rows: int, prompt_tokens: int = _PROMPT_TOKENS_A_PASS
+) -> Scheduler | PaddedScheduler:
+    return Scheduler(runner, most_rows, prompt_tokens) if runner.packs_tokens else PaddedScheduler(runner)
+
+
+@contextlib.contextmanager
+def answering(runner: ModelRunner) -> Iterator[None]:
+    """Hear and step inside this."""
+    with torch.no_grad(), rounding_once(runner.model.language_model):
+        yield
+
+
+def drain(scheduler: Scheduler | PaddedScheduler, rows: Sequence[Row], lockstep: Ranks | None = None) -> None:
+    """Adds the rows, and steps until all have ended. `lockstep` is the ranks that share a sharded model."""
+    for row in rows:
+        scheduler.add(row)
+    try:
+        while any(lockstep.gather(len(scheduler)) if lockstep else [len(scheduler)]):
+            (scheduler.step if len(scheduler) else scheduler.idle_step)()
+    except FloatingPointError as error:
+        raise InputError(str(error)) from error
+
+
 class Responder:
-    """`lockstep` is the ranks that share a sharded model. They must all call this equally often."""
+    """It remembers prompts and up to `kept_tokens` of clips, so it serves only while the weights stay as they are."""
 
-    runner: ModelRunner
-    processor: UltravoxProcessor
-    decoding: Decoding
-    lockstep: Ranks | None = None
-    hints: bool = True
+    def __init__(
+        self,
+        runner: ModelRunner,
+        processor: UltravoxProcessor,
+        most_rows: int,
+        kept_tokens: int = 0,
+        prompt_tokens: int = _PROMPT_TOKENS_A_PASS,
+    ) -> None:
+        self.runner, self.processor, self.preparer = runner, processor, Preparer(runner.model, processor)
+        self.scheduler = scheduler_for(runner, most_rows, prompt_tokens)
+        self._hear = Hearing(runner, processor, kept_tokens)
 
-    def _constraint(self, requests: list[Request]) -> CallConstraint | None:
-        if not self.processor.config.constrain:
-            return None
-        return CallConstraint(self.processor.replies, [one.tools for one in requests], self.runner.model.stop_ids)
+    def prepare(self, requests: Sequence[CheckedRequest]) -> list[PreparedRequest]:
+        heard = self._hear([clip for request in requests for clip in request.clips])
+        return list(map(self.preparer.prepare, requests, by_clip(heard, (len(one.clips) for one in requests))))
 
-    def _listen(self, requests: list[Request]) -> list[list[HeardClip]]:
-        clips = [clip for request in requests for clip in request.waveforms]
-        terms = [request.hot_words or [] for request in requests for _ in request.waveforms]
-        heard = iter(self.runner.gathered(lambda: listen(self.runner, self.processor, clips, terms, self.hints)))
-        return [[next(heard) for _ in request.waveforms] for request in requests]
+    def answer(self, requests: Sequence[CheckedRequest], lockstep: Ranks | None = None) -> list[Reply]:
+        """Ranks in `lockstep` must all call this equally often, if need be with no requests."""
 
-    def __call__(self, requests: list[Request]) -> list[Reply]:
-        batch = list(requests)
-        if self.lockstep and not any(request.waveforms for request in batch):
-            # A sharded encoder must run on every rank.
-            batch.append(Request([{"role": "user", "content": DEFAULT_PROMPT}], [np.zeros(1600, np.float32)]))
-        if not batch:
-            return []
-        reader, guard, heard = self.processor.replies, self.processor.config.loop_guard_tokens, self._listen(batch)
-        prompts = [reader.prompt(request.turns, request.tools) for request in batch]
-        rows = [prompt_ids(self.processor, prompt.text, clips) for prompt, clips in zip(prompts, heard, strict=True)]
-        inputs = Prompts(rows, joined_vectors(self.runner, [clip for clips in heard for clip in clips]))
-        seeds = tuple(request.seed for request in batch)
-        decoding = dataclasses.replace(self.decoding, seeds=seeds, constraint=self._constraint(batch))
-        asked = [(request.turns, clips) for request, clips in zip(batch, heard, strict=True)]
-        written = generate(self.runner, self.lockstep, inputs, guided(decoding, self.runner, self.processor, asked))
-        replies = (reader.read(*pair, self.runner.model.stop_ids, guard) for pair in zip(written, prompts, strict=True))
-        return [
-            dataclasses.replace(
-                reply, notes=tuple(one.note for one in clips), muted=tuple(not len(one.vectors) for one in clips)
-            )
-            for reply, clips in zip(replies, heard[: len(requests)], strict=False)
-        ]
+        def work() -> list[Reply]:
+            rows = list(map(Row, self.prepare(requests)))
+            drain(self.scheduler, rows, lockstep)
+            return [self.preparer.read(row.request, row.reply) for row in rows]
+
+        with answering(self.runner):
+            return self.runner.gathered(work)

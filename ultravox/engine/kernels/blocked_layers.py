@@ -1,7 +1,8 @@
 """Linear layers whose weights stay in the layout that oneDNN multiplies by, for a CPU that only answers.
 
-torch lays a bfloat16 weight out anew for every product. With the few rows of a generation step, that is half of the
-product's time. The backward pass needs another layout, so training cannot do this without a second copy.
+torch lays a bfloat16 weight out anew for every product, and so does MKL a float32 one on AMD's CPUs. With the few rows
+of a generation step, that is up to half of the product's time. The backward pass needs another layout, so training
+cannot do this without a second copy.
 """
 
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 from ultravox.engine.kernels.frozen_products import leave_the_file
-from ultravox.runtime.hardware import has_native_bfloat16
+from ultravox.runtime.hardware import device_name, has_native_bfloat16
 
 _TYPICAL_ROWS = 16
 
@@ -43,14 +44,19 @@ class BlockedLinear(nn.Module):
 
 
 def has_blocked_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    is_wanted = device.type == "cpu" and dtype == torch.bfloat16
-    return is_wanted and torch.backends.mkldnn.is_available() and has_native_bfloat16("cpu")
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    return (
+        "AMD" in device_name("cpu")
+        if dtype == torch.float32
+        else dtype == torch.bfloat16 and has_native_bfloat16("cpu")
+    )
 
 
-def block_projections(llm: nn.Module) -> None:
+def block_projections(llm: nn.Module, dtype: torch.dtype) -> None:
     """Swaps the layers of attention and the MLPs, under their adapters too. The head may share the embeddings."""
     for name in [name for name, part in llm.named_modules() if type(part) is nn.Linear]:
         linear: Any = llm.get_submodule(name)
-        if name.removesuffix(".base_layer").endswith("_proj") and linear.weight.dtype == torch.bfloat16:
+        if name.removesuffix(".base_layer").endswith("_proj") and linear.weight.dtype == dtype:
             llm.set_submodule(name, BlockedLinear(linear))
     leave_the_file(llm)

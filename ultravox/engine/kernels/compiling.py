@@ -13,14 +13,13 @@ import torch
 import torch._dynamo
 from torch import nn
 
-from ultravox.engine.generate.reply_attention import ReplyAttention
 from ultravox.engine.kernels.frozen_products import place_side_by_side, rewrite_products
 from ultravox.model.input_errors import first_line
 
 log = logging.getLogger(__name__)
 
 _FOLDER_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
-_TOKENS, _LANES, _LENGTH, _SHARED, _ROWS, _COLUMNS = 1024, 8, 144, 48, 16, 256
+_TOKENS, _LANES, _LENGTH, _SHARED = 1024, 8, 144, 48
 # The axes that vary, by field, each with the size that its code is tuned for. Tuning for the first sizes met would
 # give a resumed run other code than a straight one, and so other bits. torch traces with these, so they must agree.
 _TYPICAL_SIZES: dict[str, tuple[int | None, ...]] = {
@@ -35,10 +34,6 @@ _TYPICAL_SIZES: dict[str, tuple[int | None, ...]] = {
     "query_bounds": (_LANES,),
     "key_bounds": (_LANES,),
     "longest": (_LENGTH, _SHARED + _LENGTH),
-    "kept": (None, _TOKENS),
-    "stored_keys": (_ROWS, None, _COLUMNS),
-    "stored_values": (_ROWS, None, _COLUMNS),
-    "column_mask": (_ROWS, None, None, _COLUMNS),
 }
 
 
@@ -65,7 +60,7 @@ def _leave_fields_open(holder: Any, name: str = "") -> None:
 def _leave_inputs_open(_layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     _leave_fields_open(kwargs["packed"])
     for tensor in (args[0], *kwargs.get("position_embeddings", ())):
-        leave_open(tensor, (None, _ROWS if isinstance(kwargs["packed"], ReplyAttention) else _TOKENS))
+        leave_open(tensor, (None, _TOKENS))
 
 
 def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:

@@ -69,5 +69,5 @@ def load_runner(
     runner = ModelRunner(loader.model())
     loader.finish(runner)
     if mesh is None and is_dense(config.text_config) and has_blocked_kernel(device, runner.model.dtype):
-        block_projections(runner.model.language_model)
+        block_projections(runner.model.language_model, runner.model.dtype)
     return runner

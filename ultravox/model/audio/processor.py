@@ -12,35 +12,21 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import cached_file
 
-from ultravox.model.audio.waveforms import SAMPLE_RATE, to_waveform
+from ultravox.model.audio.waveforms import SAMPLE_RATE, as_clips, to_waveform
 from ultravox.model.chat.chat_text import ChatText
 from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, check_placeholders
 from ultravox.model.chat.reply_reading import ReplyReader
 from ultravox.model.input_errors import InputError, first_line
 from ultravox.model.network.config import ACCESS_OPTIONS, AUTO_MAP, UltravoxConfig, hub_options_of
-from ultravox.model.network.encoders import FRAMES_PER_SECOND, W2V_BERT, WHISPER, encoded_seconds, frame_count
+from ultravox.model.network.encoders import (
+    FRAMES_PER_SECOND,
+    encoded_seconds,
+    encoder_inputs,
+    frame_count,
+    load_feature_extractor,
+)
 from ultravox.model.weights.model_files import hub_revision
 from ultravox.model.weights.wandb_artifacts import local_source
-
-_HOP = 160
-_PAUSE = SAMPLE_RATE // 5
-_CHUNK_SAMPLES = 30 * SAMPLE_RATE
-# Enough for two frames in every member of the wav2vec2 family, whose normalisation fails on one.
-_MIN_WAV2VEC2_SAMPLES = 880
-
-
-def load_feature_extractor(config: UltravoxConfig, **access: Any) -> Any:
-    source, audio_config = config.audio_model_id, config.audio_config
-    if audio_config.model_type == WHISPER:
-        return transformers.WhisperFeatureExtractor(feature_size=audio_config.num_mel_bins)
-    if source is None:
-        bert = audio_config.model_type == W2V_BERT
-        return transformers.SeamlessM4TFeatureExtractor() if bert else transformers.Wav2Vec2FeatureExtractor()
-    try:
-        revision = hub_revision(config.audio_model_revision)
-        return transformers.AutoFeatureExtractor.from_pretrained(source, revision=revision, **access)
-    except OSError as error:
-        raise InputError(f"audio_model '{source}' has no preprocessor_config.json: {first_line(error)}") from error
 
 
 def load_tokenizer(source: str, text_config: Any, **hub_options: Any) -> Any:
@@ -51,18 +37,6 @@ def load_tokenizer(source: str, text_config: Any, **hub_options: Any) -> Any:
         )
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load a tokenizer from '{source}': {first_line(error)}") from error
-
-
-def _cut_at_pauses(waveform: np.ndarray, longest: int) -> list[np.ndarray]:
-    """Pieces of up to `longest` samples. A cut inside a word, or a scrap at the end, would spoil the hint."""
-    pieces = []
-    while len(waveform) > longest:
-        latest = min(longest, len(waveform) - longest // 4)
-        powers = (waveform[latest - latest // 3 // _PAUSE * _PAUSE : latest].reshape(-1, _PAUSE) ** 2).sum(1)
-        cut = latest - (len(powers) - int(powers.argmin())) * _PAUSE + _PAUSE // 2
-        pieces.append(waveform[:cut])
-        waveform = waveform[cut:]
-    return [*pieces, waveform]
 
 
 class UltravoxProcessor(transformers.ProcessorMixin):
@@ -114,30 +88,9 @@ class UltravoxProcessor(transformers.ProcessorMixin):
         if not (Path(save_directory) / "config.json").exists():
             self.config.save_pretrained(save_directory)
 
-    def stretches(self, waveform: np.ndarray) -> list[np.ndarray]:
-        """What Whisper's log-mel is taken over: the clip or, with hints, each chunk, with the silence at its end."""
-        step = _CHUNK_SAMPLES if self.config.pad_audio_to_30s else _HOP
-        silence = 2 * _HOP * self.config.silent_frames
-        return [
-            np.pad(piece, (0, max(-len(piece) % step, 2 * _HOP - len(piece)) + silence))
-            for piece in (_cut_at_pauses(waveform, _CHUNK_SAMPLES - silence) if silence else [waveform])
-        ]
-
     def features(self, waveform: np.ndarray) -> list[torch.Tensor]:
         """One 16 kHz clip as the encoder's inputs: (channels, time) for each chunk of up to 30 seconds."""
-        audio_config = self.config.audio_config
-        if audio_config.model_type == WHISPER:
-            options = {"sampling_rate": SAMPLE_RATE, "padding": "longest", "truncation": False, "return_tensors": "pt"}
-            mels = (self.audio_processor(one, **options)["input_features"][0] for one in self.stretches(waveform))
-            return [chunk for one in mels for chunk in one.split(2 * audio_config.max_source_positions, dim=1)]
-        chunks = []
-        for start in range(0, len(waveform), _CHUNK_SAMPLES):
-            samples = waveform[start : start + _CHUNK_SAMPLES]
-            samples = np.pad(samples, (0, max(_MIN_WAV2VEC2_SAMPLES - len(samples), 0)))
-            values = self.audio_processor(samples, sampling_rate=SAMPLE_RATE, return_tensors="pt")
-            bert = audio_config.model_type == W2V_BERT
-            chunks.append(values["input_features"][0].T if bert else values["input_values"])
-        return chunks
+        return encoder_inputs(self.config, self.audio_processor, waveform)
 
     def estimated_tokens(self, waveforms: Sequence[np.ndarray]) -> int:
         """About what the clips take in a prompt, without computing their features."""
@@ -151,7 +104,7 @@ class UltravoxProcessor(transformers.ProcessorMixin):
     def __call__(
         self,
         text: str | Sequence[str],
-        audios: Sequence[Any] | None = None,
+        audios: Any = None,
         sampling_rate: int | None = None,
         audio: Any = None,
         include_audio_num_chunks: bool = False,
@@ -163,13 +116,13 @@ class UltravoxProcessor(transformers.ProcessorMixin):
     ) -> transformers.BatchFeature:
         """Tokenize one chat text, or several padded on the left, with the clips of all of them in order.
 
-        A clip is a path, a file's bytes, or samples at `sampling_rate`. Text past `max_length` is cut if `truncation`
-        is set, but never a clip.
+        `audio` and `audios` each take a clip or a list. A clip is a path, a file's bytes, or samples at
+        `sampling_rate`. Text past `max_length` is cut if `truncation` is set, but never a clip.
         """
         if return_tensors not in ("pt", None) or add_special_tokens or not padding:
             raise InputError("The processor returns padded torch tensors, and adds no special tokens to chat text.")
         texts = [text] if isinstance(text, str) else list(text)
-        given = [*([] if audio is None else [audio]), *([] if audios is None else audios)]
+        given = [clip for one in (audio, audios) if one is not None for clip in as_clips(one)]
         check_placeholders(sum(row.count(AUDIO_PLACEHOLDER) for row in texts), len(given))
         clips = [self.features(to_waveform(clip, sampling_rate)) for clip in given]
         filler = self.tokenizer.convert_tokens_to_ids(self.audio_token_replacement)

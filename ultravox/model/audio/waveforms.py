@@ -38,6 +38,12 @@ _MAX_MP3_FRAME_BYTES = 2881
 _PAUSE_SECONDS = (0.1, 600)
 
 
+def as_clips(audio: Any) -> list[Any]:
+    """A list of clips as it is, and one clip, even as a list of its samples, in a list."""
+    several = isinstance(audio, list | tuple) and not (audio and isinstance(audio[0], int | float))
+    return list(audio) if several else [audio]
+
+
 def to_waveform(audio: Any, sampling_rate: int | None = None) -> np.ndarray:
     """Samples may be integers or floats, and (samples,), (channels, samples) or (samples, channels)."""
     if isinstance(audio, str | os.PathLike | bytes):

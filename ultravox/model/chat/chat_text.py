@@ -22,12 +22,14 @@ from ultravox.model.chat.messages import (
 )
 from ultravox.model.chat.reasoning_blocks import THINK, block_in
 from ultravox.model.chat.tool_template import HEADING, TOOL_LISTINGS, with_tools
+from ultravox.model.chat.turn_order import with_call_ids, with_one_system_turn
 from ultravox.model.input_errors import InputError
 
 # Named outright, as this code also runs from a saved folder.
 log = logging.getLogger("ultravox.model")
 
 AUDIO_ID = -1
+_SHAPES_KEPT = 1024
 QUESTION: Message = {"role": "user", "content": "?"}
 _PROBE_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 PROBE_TOOL = {
@@ -61,27 +63,6 @@ def _broken(match: re.Match[str]) -> str:
     return match[0][:place] + WORD_BREAK + match[0][place:]
 
 
-def _with_call_ids(messages: list[Message], keep_given: bool) -> list[Message]:
-    """Gives each call an id, and each result that of its call. Mistral takes only nine letters and digits."""
-    numbered: list[Message] = []
-    unanswered: list[tuple[Any, str]] = []  # each call's given id, and its new one
-    count = 0
-    for message in messages:
-        if message.get("tool_calls"):
-            calls, unanswered = [], []
-            for call in message["tool_calls"]:
-                count += 1
-                calls.append(call | {"id": (keep_given and call.get("id")) or f"call{count:05d}"})
-                unanswered.append((call.get("id"), calls[-1]["id"]))
-            message = message | {"tool_calls": calls}
-        elif message["role"] == "tool" and unanswered:
-            pair = next((pair for pair in unanswered if pair[0] == message.get("tool_call_id")), unanswered[0])
-            unanswered.remove(pair)
-            message = message | {"tool_call_id": pair[1]}
-        numbered.append(message)
-    return numbered
-
-
 class ChatText:
     """Takes messages and tools as `read_messages` and `read_tools` give them."""
 
@@ -106,6 +87,7 @@ class ChatText:
         self._marker = _any_of({*self.markers.values(), AUDIO_PLACEHOLDER})
         self._own_reasoning = block_in(template)
         self.reasoning = self._own_reasoning or THINK
+        self._dropped_roles: dict[Any, str | None] = {}
 
     def defuse(self, text: str) -> str:
         """Make control tokens that a user wrote, such as an end of turn, tokenize as ordinary text."""
@@ -141,7 +123,7 @@ class ChatText:
         options["as_given"] = True  # a template that was exported for vLLM would add the model's defaults again
         for keep_ids in (True, False):
             try:
-                return self.tokenizer.apply_chat_template(_with_call_ids(messages, keep_ids), tokenize=False, **options)
+                return self.tokenizer.apply_chat_template(with_call_ids(messages, keep_ids), tokenize=False, **options)
             except (jinja2.TemplateError, TypeError) as error:
                 refusal = error
         raise InputError(f"The chat template refuses this conversation: {refusal}") from refusal
@@ -186,6 +168,27 @@ class ChatText:
     def has_our_template(self) -> bool:
         return HEADING in str(self.tokenizer.chat_template)
 
+    def _dropped_role(self, template: str | None, messages: list[Message], has_tools: bool) -> str | None:
+        """The role of a turn whose words the template leaves out, but for words beside a call, which many do."""
+        shape = tuple((message["role"], len(message.get("tool_calls") or [])) for message in messages)
+        if (key := (template or str(self.tokenizer.chat_template), shape, has_tools)) not in self._dropped_roles:
+            probes: list[Message] = [
+                {"role": role, "content": f"probe7turn{place}."}
+                | ({"tool_calls": [_PROBE_CALL] * calls} if calls else {})
+                for place, (role, calls) in enumerate(shape)
+            ]
+            wanted = [probe for probe in probes if "tool_calls" not in probe]
+            try:
+                text = self._apply(template, probes, [PROBE_TOOL] if has_tools else None)
+                dropped = next((probe["role"] for probe in wanted if probe["content"] not in text), None)
+            except InputError:  # the conversation itself gets the template's own message
+                dropped = "system" if any(role == "system" for role, _ in shape[1:]) else None
+            if len(self._dropped_roles) >= _SHAPES_KEPT:
+                self._dropped_roles = {}
+            self._dropped_roles[key] = dropped
+            return dropped
+        return self._dropped_roles.get(key)
+
     def render(
         self, messages: list[Message], tools: list[Tool] | None = None, for_reply: bool = True, **options: Any
     ) -> str:
@@ -193,6 +196,10 @@ class ChatText:
         template = self.tool_template if uses_tools(messages, tools) else None
         if any(len(message.get("tool_calls") or []) > 1 for message in messages) and not self._writes_every_call:
             raise InputError("The chat template writes only one call a turn. Give each call a turn of its own.")
+        if self._dropped_role(template, messages, bool(tools)) == "system":
+            messages = with_one_system_turn(messages)
+        if role := self._dropped_role(template, messages, bool(tools)):
+            raise InputError(f"The chat template would drop a turn of the role '{role}'. Change it, or chat_template.")
         safe = [self._defused(message) for message in messages]
         return self._apply(template, safe, self.defuse_data(tools), add_generation_prompt=for_reply, **options)
 

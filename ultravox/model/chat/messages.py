@@ -127,6 +127,7 @@ def read_message(given: Any) -> Message:
     # Some templates test whether a field is there, not whether it holds anything.
     message = {name: value for name, value in given.items() if value not in (None, "", [])}
     role, content = given["role"].strip().lower(), given.get("content")
+    role = "system" if role == "developer" else role  # OpenAI's newer name, which most templates drop or misread
     if role == "tool" and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False)
     message["role"], message["content"] = role, _content(content)

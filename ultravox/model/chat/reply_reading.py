@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,7 +41,7 @@ class Prompt:
 class Reply:
     """`text` is the answer as it was written, calls included. `words` is the answer without them.
 
-    Where the engine made the prompt, `notes` is the text that followed each clip, and `muted` which were left out.
+    `prompt` is the text that it answers.
     """
 
     text: str
@@ -48,8 +49,7 @@ class Reply:
     reasoning: str | None = None
     calls: list[dict[str, Any]] = field(default_factory=list)
     was_cut: bool = False
-    notes: tuple[str, ...] = ()
-    muted: tuple[bool, ...] = ()
+    prompt: str = ""
 
     @classmethod
     def in_words(cls, text: str) -> "Reply":
@@ -65,6 +65,12 @@ class Reply:
         reason = "length" if self.was_cut else "tool_calls" if self.calls else "stop"
         parts = {"content": self.words, "reasoning_content": self.reasoning, "tool_calls": self.calls}
         return in_openai_form({"role": "assistant", **parts, "finish_reason": reason})
+
+
+def _last_call_number(turns: list[Message]) -> int:
+    """A caller may have dropped early turns, so the calls that are left can have higher numbers than their count."""
+    ids = [str(call.get("id")) for turn in turns for call in turn.get("tool_calls", [])]
+    return max([len(ids), *(int(one[4:]) for one in ids if re.fullmatch(r"call[0-9]{5,9}", one))])
 
 
 class ReplyReader:
@@ -122,13 +128,12 @@ class ReplyReader:
             words, answer = unescaped(syntax, words), answer if functions else unescaped(syntax, answer)
         if not functions:
             words, functions = self._as_its_publisher_reads(kept, prompt) or (words, [])
-        earlier = sum(len(turn.get("tool_calls", [])) for turn in prompt.turns)
         calls = [
             {"id": f"call{number:05d}", "type": "function", "function": function}
-            for number, function in enumerate(functions, earlier + 1)
+            for number, function in enumerate(functions, _last_call_number(prompt.turns) + 1)
         ]
         reasoning = self._plain(reasoning, None) if reasoning else None
-        return Reply(self._plain(answer, syntax), self._plain(words, syntax), reasoning, calls, was_cut)
+        return Reply(self._plain(answer, syntax), self._plain(words, syntax), reasoning, calls, was_cut, prompt.text)
 
     def read_so_far(self, ids: list[int], prompt: Prompt, loop_guard_tokens: int = 0) -> str:
         """What an unfinished reply is sure to begin with: its `words` if it may call tools, or else its `text`."""

@@ -5,6 +5,7 @@ frames padded to 30 s, with one prompt for the whole batch, so the stock layers 
 """
 
 import functools
+import inspect
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -12,12 +13,12 @@ from typing import Any
 import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
-from transformers.models.whisper.modeling_whisper import WhisperDecoder
+from transformers.models.whisper.modeling_whisper import WhisperDecoder, WhisperDecoderLayer
 
 from ultravox.model.input_errors import InputError, first_line
+from ultravox.model.listening.hint_config import HintConfig
 from ultravox.model.listening.hint_rescorer import Rescorer
 from ultravox.model.listening.hint_search import Search, Written
-from ultravox.model.network.config import UltravoxConfig
 from ultravox.model.weights.backbones import Backbone
 from ultravox.model.weights.model_files import check_revision, hub_revision
 
@@ -28,6 +29,8 @@ _NO_SPEECH_CHANCE, _SURE_LOG_CHANCE = 0.3, -0.7
 _RIVAL_CHARACTERS, _RIVAL_LOG_CHANCE = 10, 3.0
 # In choosing among them, beside Whisper's log chance. The method is in docs/hints.md.
 _TOKEN_BONUS, _RESCORER_WEIGHT = 0.5, 0.3
+# An export runs on transformers before 5.24 too, which has the older name, and would swallow the newer.
+_CACHE_ARGUMENT = "cache" if "cache" in inspect.signature(WhisperDecoderLayer.forward).parameters else "past_key_values"
 
 
 class _DecoderAlone(WhisperDecoder):
@@ -90,12 +93,12 @@ class _Reading:
         return self._run(ids, self.seen)
 
     def _run(self, ids: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
-        decoder = self.decoder
+        decoder, cache = self.decoder, {_CACHE_ARGUMENT: self.cache}
         mask = _additive(seen, decoder.dtype)[:, None]
         positions = (seen.sum(2) - 1).clamp(0, decoder.config.max_target_positions - 1)
         hidden = decoder.embed_tokens(ids.clamp(min=0)) + decoder.embed_positions.weight[positions]
         for layer in decoder.layers:
-            hidden = layer(hidden, mask, self.frames, encoder_attention_mask=self.frame_mask, cache=self.cache)
+            hidden = layer(hidden, mask, self.frames, encoder_attention_mask=self.frame_mask, **cache)
         return decoder.layer_norm(hidden)
 
     def scores(self, states: torch.Tensor) -> torch.Tensor:
@@ -104,14 +107,15 @@ class _Reading:
 
 
 class HintDecoder:
-    def __init__(self, config: UltravoxConfig, device: torch.device, dtype: torch.dtype, **access: Any) -> None:
-        own: Any = config.hint_config
-        source, revision, self.language = own["model"], own["revision"], own["language"]
-        self.context, self.beams = own.get("context") or "", own.get("beams") or 1
-        self.rescorer = Rescorer(own, device, dtype, **access) if own.get("rescorer") else None
+    def __init__(
+        self, hints: HintConfig, audio_config: Any, device: torch.device, dtype: torch.dtype, **access: Any
+    ) -> None:
+        source, revision, self.language = hints.model, hints.revision, hints.language
+        self.context, self.beams = hints.context or "", hints.beams
+        self.rescorer = Rescorer(hints, device, dtype, **access) if hints.rescorer else None
         check_revision(source, "audio_model", revision)
         self.settings = read_whisper_settings(source, revision, self.language, **access)
-        self._whisper = Backbone("audio_tower", "audio_model", config.audio_config, source, revision)
+        self._whisper = Backbone("audio_tower", "audio_model", audio_config, source, revision)
         self._options = {"device_map": {"": device}, **access}
         hub = {"revision": hub_revision(revision) or "main", "config": self._whisper.quiet_config()}
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(source, **hub, **access)
@@ -222,10 +226,8 @@ class HintDecoder:
         words = [token for token in ids if token < self.settings.eos_token_id]
         return str(self.tokenizer.decode(words, clean_up_tokenization_spaces=False)).strip()
 
-    def of_clips(
-        self, frames: Sequence[torch.Tensor], chunk_counts: Sequence[int], hot_words: Sequence[Sequence[str]]
-    ) -> list[str]:
-        """The same for whole clips. `frames` is the chunks of all of them in turn."""
-        each = [terms for terms, count in zip(hot_words, chunk_counts, strict=True) for _ in range(count)]
-        texts = iter(self(frames, each))
-        return [" ".join(filter(None, [next(texts) for _ in range(count)])) for count in chunk_counts]
+    def of_clips(self, clips: Sequence[list[torch.Tensor]], hot_words: Sequence[Sequence[str]]) -> list[str]:
+        """The same for whole clips, each given as the frames of its chunks."""
+        each = [terms for terms, clip in zip(hot_words, clips, strict=True) for _ in clip]
+        texts = iter(self([chunk for clip in clips for chunk in clip], each))
+        return [" ".join(filter(None, [next(texts) for _ in clip])) for clip in clips]

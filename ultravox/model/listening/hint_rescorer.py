@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ultravox.model.audio.processor import load_tokenizer
+from ultravox.model.listening.hint_config import HintConfig
 from ultravox.model.weights.backbones import Backbone
 from ultravox.model.weights.model_files import hub_revision, read_backbone_config
 
@@ -18,8 +19,8 @@ ROLE = "hint_config.rescorer"
 _LENGTH_STEP = 16
 
 
-def rescorer_backbone(hint_config: dict[str, Any], **access: Any) -> Backbone:
-    source, revision = hint_config["rescorer"], hint_config["rescorer_revision"]
+def rescorer_backbone(hint_config: HintConfig, **access: Any) -> Backbone:
+    source, revision = str(hint_config.rescorer), hint_config.rescorer_revision
     return Backbone("rescorer", ROLE, read_backbone_config(source, ROLE, revision, **access), source, revision)
 
 
@@ -31,7 +32,7 @@ def _as_tree(rows: list[list[int]]) -> tuple[list[int], list[torch.Tensor]]:
 
 
 class Rescorer:
-    def __init__(self, hint_config: dict[str, Any], device: torch.device, dtype: torch.dtype, **access: Any) -> None:
+    def __init__(self, hint_config: HintConfig, device: torch.device, dtype: torch.dtype, **access: Any) -> None:
         own = rescorer_backbone(hint_config, **access)
         revision = hub_revision(own.revision) or "main"
         self.tokenizer = load_tokenizer(str(own.source), own.config, revision=revision, **access)

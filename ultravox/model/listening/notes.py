@@ -8,9 +8,9 @@ from typing import Any
 from ultravox.model.chat.chat_text import ChatText
 from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, TOKEN_BREAK, read_list
 from ultravox.model.input_errors import InputError
+from ultravox.model.listening.hint_config import HINT_FIELD
 from ultravox.model.network.config import UltravoxConfig
 
-HINT_FIELD = "{hint}"
 MAX_HOT_WORDS, MAX_HOT_WORD_CHARACTERS = 100, 100
 _HOT_WORDS_LABEL = "\nTerms: "
 
@@ -32,13 +32,6 @@ def read_hot_words(given: Any) -> list[str]:
     return terms
 
 
-def uses_hints(config: UltravoxConfig, wanted: bool | None) -> bool:
-    """`wanted` is a caller's `hints` option."""
-    if wanted and not config.hint_config:
-        raise InputError("hints is true, but this model was trained without them. Train with hint_config.enabled.")
-    return bool(config.hint_config) and wanted is not False
-
-
 def in_lower_case(text: str) -> str:
     """Without punctuation too, but for what stands inside a word or a number, as in don't and 3.5."""
     text = text.lower().replace("\u2019", "'")
@@ -53,31 +46,27 @@ def in_lower_case(text: str) -> str:
 
 
 def as_written(config: UltravoxConfig, hint: str) -> str:
-    return in_lower_case(hint) if (config.hint_config or {}).get("lowercase") else hint
+    return in_lower_case(hint) if config.hint_config and config.hint_config.lowercase else hint
 
 
 def note_of(config: UltravoxConfig, hint: str | None, hot_words: Sequence[str] | None) -> str:
     """An empty hint says that Whisper heard nothing. With None, the model must go by the audio."""
     terms = list(hot_words or [])
-    if (own := config.hint_config) and own["lowercase"]:
+    if (own := config.hint_config) and own.lowercase:
         terms = [term.lower() for term in terms]
     listed = _HOT_WORDS_LABEL + ", ".join(terms) if terms else ""
-    return listed + (own["template"].replace(HINT_FIELD, as_written(config, hint)) if own and hint is not None else "")
+    return listed + (own.template.replace(HINT_FIELD, as_written(config, hint)) if own and hint is not None else "")
 
 
 def is_muted(config: UltravoxConfig, hint: str | None) -> bool:
     """Whether the LLM gets no audio tokens for the clip. Unfamiliar noise then cannot pass for speech."""
-    return hint == "" and bool((config.hint_config or {}).get("mute_if_empty"))
+    return hint == "" and bool(config.hint_config and config.hint_config.mute_if_empty)
 
 
-def note_ids(chat: ChatText, note: str) -> list[int]:
-    return chat.encode(chat.defuse_data(note))
-
-
-def with_notes(chat: ChatText, text: str, notes: Sequence[str], muted: Sequence[bool] | None = None) -> str:
-    """Chat text with each clip's note after its placeholder, where it gives the tokens of `note_ids`."""
+def with_notes(chat: ChatText, text: str, clips: Sequence[tuple[str, bool]]) -> str:
+    """Chat text that tokenizes as the prompt does. Each clip is its note, and whether it is muted."""
     first, *pieces = text.split(AUDIO_PLACEHOLDER)
     return first + "".join(
         (TOKEN_BREAK if is_out else AUDIO_PLACEHOLDER) + (note and chat.defuse_data(note) + TOKEN_BREAK) + piece
-        for note, piece, is_out in zip(notes, pieces, muted or [False] * len(notes), strict=True)
+        for (note, is_out), piece in zip(clips, pieces, strict=True)
     )

@@ -14,13 +14,16 @@ import transformers
 from torch import nn
 
 from ultravox.model.carried_code import write_code
+from ultravox.model.chat.chat_text import AUDIO_ID
 from ultravox.model.input_errors import InputError
+from ultravox.model.listening.heard_clips import by_clip
 from ultravox.model.listening.hint_decoder import HintDecoder
 from ultravox.model.network.config import ACCESS_OPTIONS, UltravoxConfig, hub_options_of
 from ultravox.model.network.encoders import check_encoder, encode_chunks
 from ultravox.model.network.llm_inputs import embedding_arguments, prompt_swapped_in, with_per_layer_embeddings
 from ultravox.model.network.projector import projector_of
 from ultravox.model.steering.loop_guard import LoopGuard
+from ultravox.model.steering.protocol import steer_rows
 from ultravox.model.weights.backbones import backbones_of
 from ultravox.model.weights.layer_lists import quantized_linears
 from ultravox.model.weights.lora_adapters import add_lora, has_lora, is_adapter, peft_name, plain_name
@@ -163,7 +166,7 @@ class UltravoxModel(transformers.PreTrainedModel):
         self.config.architectures = ["UltravoxModel"]
         self.config.save_pretrained(folder)
         self.generation_config.save_pretrained(folder)
-        write_code(self.config, Path(folder))
+        write_code(Path(folder), unused=frozenset([] if self.config.hint_config else ["HintDecoder"]))
 
     def save_pretrained(self, save_directory: Any, is_main_process: bool = True, **kwargs: Any) -> None:
         super().save_pretrained(save_directory, is_main_process, **{**kwargs, "save_original_format": False})
@@ -185,9 +188,9 @@ class UltravoxModel(transformers.PreTrainedModel):
 
     @functools.cached_property
     def hint_decoder(self) -> "HintDecoder":
-        if not self.config.hint_config:
+        if not (hints := self.config.hint_config):
             raise InputError("This model was trained without hints.")
-        return HintDecoder(self.config, self.audio_tower.device, self.dtype, **self.hub_access)
+        return HintDecoder(hints, self.config.audio_config, self.audio_tower.device, self.dtype, **self.hub_access)
 
     @property
     def keeps_whispers_encoder(self) -> bool:
@@ -197,22 +200,37 @@ class UltravoxModel(transformers.PreTrainedModel):
         return not (trained or brought or has_lora(config.audio_model_lora_config) or config.audio_latency_block_size)
 
     @torch.no_grad()
-    def hints(self, clips: list[list[torch.Tensor]], hot_words: Sequence[Sequence[str]] | None = None) -> list[str]:
-        """Whisper's transcript of each clip, which is given as the processor's `features`."""
+    def whispers_frames(self, clips: list[list[torch.Tensor]]) -> list[list[torch.Tensor]]:
+        """Each clip's chunks, given as the processor's `features`, as Whisper's decoder reads them."""
         encoder = self.audio_tower if self.keeps_whispers_encoder else self.hint_decoder.encoder
         chunks = [chunk.to(encoder.device, self.dtype) for clip in clips for chunk in clip]
-        frames = encode_chunks(encoder, chunks, None) if chunks else []
-        return self.hint_decoder.of_clips(frames, list(map(len, clips)), hot_words or [[]] * len(clips))
+        return by_clip(encode_chunks(encoder, chunks, None) if chunks else [], map(len, clips))
 
-    def hear(self, chunks: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        """(channels, time) per chunk -> (tokens, the LLM's width) per chunk."""
+    def hints(self, clips: list[list[torch.Tensor]], hot_words: Sequence[Sequence[str]] | None = None) -> list[str]:
+        """Whisper's transcript of each clip, which is given as the processor's `features`."""
+        return self.hint_decoder.of_clips(self.whispers_frames(clips), hot_words or [[]] * len(clips))
+
+    def encode(self, chunks: list[torch.Tensor]) -> list[torch.Tensor]:
+        """(channels, time) per chunk -> (frames, the encoder's width) per chunk."""
         chunks = [chunk.to(self.audio_tower.device, self.dtype) for chunk in chunks]
         with self.precision_for(self.audio_tower):
-            frames = encode_chunks(self.audio_tower, chunks, self.config.audio_latency_block_size)
+            return encode_chunks(self.audio_tower, chunks, self.config.audio_latency_block_size)
+
+    def project(self, frames: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        """(frames, the encoder's width) per chunk -> (tokens, the LLM's width) per chunk."""
         frames = [chunk[: len(chunk) - self.config.silent_frames] for chunk in frames]
         counts = [-(-len(chunk) // self.config.stack_factor) for chunk in frames]
         with self.precision_for(self.multi_modal_projector):
             return self.multi_modal_projector(self.multi_modal_projector.stack(frames), counts).split(counts)
+
+    def embed_heard(self, ids: torch.Tensor, vectors: torch.Tensor | None) -> torch.Tensor:
+        """(rows, tokens, width): the text's embeddings, with the next of `vectors` at each AUDIO_ID."""
+        table = self.get_input_embeddings()
+        ids = ids.to(table.weight.device)
+        embeddings = table(text := ids.clamp(min=0)).to(self.dtype)
+        if vectors is not None:
+            embeddings = embeddings.index_put((ids == AUDIO_ID,), vectors.to(embeddings))
+        return with_per_layer_embeddings(self.language_model, embeddings, text)
 
     def embed(
         self,
@@ -222,25 +240,21 @@ class UltravoxModel(transformers.PreTrainedModel):
         audio_token_start_idx: torch.Tensor | None = None,
         audio_batch_size: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """(rows, tokens, width): the text's embeddings, with each chunk's audio written over its placeholders."""
-        table = self.get_input_embeddings()
-        if self.config.audio_token_index is not None and self.config.audio_token_index >= table.weight.shape[0]:
-            input_ids = input_ids.masked_fill(input_ids == self.config.audio_token_index, 0)
-        input_ids = input_ids.to(table.weight.device)
-        embeddings = table(input_ids).to(self.dtype)
+        """The same for the processor's output, in which each chunk's audio goes over its placeholders."""
+        if (placeholder := self.config.audio_token_index or 0) >= self.get_input_embeddings().weight.shape[0]:
+            input_ids = input_ids.masked_fill(input_ids == placeholder, 0)
         if audio_values is None or len(audio_values) == 0:
-            return with_per_layer_embeddings(self.language_model, embeddings, input_ids)
+            return self.embed_heard(input_ids, None)
         if audio_lens is None or audio_token_start_idx is None or audio_batch_size is None:
             raise InputError(f"Audio needs all of {', '.join(_AUDIO_INPUTS)}, as the processor returns them.")
-        heard = self.hear([chunk[:, :length] for chunk, length in zip(audio_values, audio_lens.tolist(), strict=True)])
-        rows = torch.repeat_interleave(audio_batch_size.flatten()).tolist()
-        embeddings, input_ids = embeddings.clone(), input_ids.clone()
+        chunks = [chunk[:, :length] for chunk, length in zip(audio_values, audio_lens.tolist(), strict=True)]
+        heard, rows = self.project(self.encode(chunks)), torch.repeat_interleave(audio_batch_size.flatten()).tolist()
+        input_ids = input_ids.clone()
         for row, start, tokens in zip(rows, audio_token_start_idx.tolist(), heard, strict=True):
             if start + len(tokens) > input_ids.shape[1]:
                 raise InputError("input_ids ends inside a clip's placeholders. Shorten the audio, not the tokens.")
-            embeddings[row, start : start + len(tokens)] = tokens.to(embeddings)
-            input_ids[row, start : start + len(tokens)] = 0
-        return with_per_layer_embeddings(self.language_model, embeddings, input_ids)
+            input_ids[row, start : start + len(tokens)] = AUDIO_ID
+        return self.embed_heard(input_ids, torch.cat(heard))
 
     def take_embeddings(self, input_ids: torch.Tensor, kwargs: dict[str, Any]) -> torch.Tensor:
         """`embed`, with the processor's audio inputs taken out of `kwargs`."""
@@ -250,8 +264,10 @@ class UltravoxModel(transformers.PreTrainedModel):
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **kwargs: Any) -> Any:
         """Takes the processor's output and any of the LLM's arguments, such as `labels`; returns the LLM's output."""
-        embeddings = self.take_embeddings(input_ids, kwargs)
-        if attention_mask is not None and attention_mask.shape == input_ids.shape:
+        return self.forward_from(self.take_embeddings(input_ids, kwargs), attention_mask, **kwargs)
+
+    def forward_from(self, embeddings: torch.Tensor, attention_mask: torch.Tensor | None, **kwargs: Any) -> Any:
+        if attention_mask is not None and attention_mask.shape == embeddings.shape[:2]:
             # Left padding must not shift a row's positions.
             kwargs.setdefault("position_ids", (attention_mask.long().cumsum(-1) - 1).clamp(min=0))
         with self.precision_for(self.language_model):
@@ -268,7 +284,7 @@ class UltravoxModel(transformers.PreTrainedModel):
         if not kwargs.keys() & {"max_length", "generation_config"}:
             kwargs.setdefault("max_new_tokens", 256)
         if (size := kwargs.pop("loop_guard_tokens", self.config.loop_guard_tokens)) and self.stop_ids:
-            guard = LoopGuard(size, self.stop_ids[0], input_ids.shape[1])
+            guard = functools.partial(steer_rows, [([LoopGuard(size, self.stop_ids[0])], ())], input_ids.shape[1])
             kwargs["logits_processor"] = [*(kwargs.get("logits_processor") or []), guard]
         llm = self.language_model
         with self.precision_for(llm), rounding_once(llm):

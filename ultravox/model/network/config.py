@@ -1,23 +1,34 @@
 """The contents of config.json."""
 
+import dataclasses
 import json
 from typing import Any
 
 import transformers
 
 from ultravox.model.carried_code import CODE_MODULE
+from ultravox.model.chat.messages import AUDIO_PLACEHOLDER
 from ultravox.model.input_errors import InputError
+from ultravox.model.listening.hint_config import HintConfig
 from ultravox.model.network.encoders import FRAMES_PER_SECOND
 from ultravox.model.weights.model_files import read_backbone_config, read_config_file
 from ultravox.model.weights.stored_formats import declared_quantization, is_widened
 from ultravox.model.weights.wandb_artifacts import local_source
 
-FORMAT_VERSION = 1
+# Raised whenever an older reader would be wrong, as it would be by passing over a key that it does not know.
+FORMAT_VERSION = 2
 # These hold for a model's backbones too. The others name a place in the model's own repository.
 ACCESS_OPTIONS = ("cache_dir", "local_files_only", "token")
 HUB_OPTIONS = (*ACCESS_OPTIONS, "force_download", "revision", "subfolder")
 # How a model chooses its replies, unless it is told otherwise.
 DECODING_KEYS = ("loop_guard_tokens", "ctc_guide", "constrain")
+# Models that differ in one of these have weights that mean different things.
+NETWORK_KEYS = (
+    *("audio_model_id", "text_model_id", "audio_model_revision", "text_model_revision", "audio_config", "text_config"),
+    *("hidden_size", "stack_factor", "projector_ln_mid", "audio_latency_block_size", "pad_audio_to_30s"),
+    *("text_model_quantization", "num_projector_layers", "hint_config"),
+)
+TRANSCRIPT, REPLY = "transcript", "reply"
 AUTO_MAP = {f"Auto{kind}": f"{CODE_MODULE}.Ultravox{kind}" for kind in ("Config", "Model", "Processor")}
 PIPELINES = {
     "ultravox-pipeline": {"impl": f"{CODE_MODULE}.UltravoxPipeline", "pt": ["AutoModel"], "type": "multimodal"}
@@ -49,7 +60,7 @@ class UltravoxConfig(transformers.PreTrainedConfig):
     projector_act: str = "swiglu"
     projector_ln_mid: bool = False
     num_projector_layers: int = 0
-    hint_config: dict[str, Any] | None = None
+    hint_config: HintConfig | None = None
     audio_latency_block_size: int | None = None
     pad_audio_to_30s: bool = False
     audio_token_index: int | None = None
@@ -60,6 +71,7 @@ class UltravoxConfig(transformers.PreTrainedConfig):
     default_prompt: str | None = None
     default_system_prompt: str | None = None
     default_tools: list[dict[str, Any]] | None = None
+    task: str | None = None  # what it was trained to answer its default prompt with: TRANSCRIPT, or another REPLY
     constrain: bool = False
     stop_token_ids: list[int] | None = None
     loop_guard_tokens: int = 0
@@ -78,6 +90,8 @@ class UltravoxConfig(transformers.PreTrainedConfig):
             raise InputError(f"projector_act is '{self.projector_act}', but only 'swiglu' projectors are supported.")
         if isinstance(self.default_tools, str):
             self.default_tools = json.loads(self.default_tools)
+        if isinstance(self.hint_config, dict):
+            self.hint_config = HintConfig.read(self.hint_config)
         access = kwargs.pop("hub_access", {})  # taken out, so that a token is never saved
         for side in ("audio", "text"):
             source, inline = getattr(self, f"{side}_model_id"), getattr(self, f"{side}_config")
@@ -98,7 +112,15 @@ class UltravoxConfig(transformers.PreTrainedConfig):
     @property
     def silent_frames(self) -> int:
         """The silence that ends each chunk. Whisper's decoder needs it to know where to stop; the LLM never gets it."""
-        return round(self.hint_config["silence_secs"] * FRAMES_PER_SECOND) if self.hint_config else 0
+        return round(self.hint_config.silence_secs * FRAMES_PER_SECOND) if self.hint_config else 0
+
+    @property
+    def transcribes(self) -> bool:
+        """Whether its default prompt asks for a transcript. Where no `task` was recorded, its other keys tell."""
+        if self.task or self.ctc_tokens:
+            return self.task != REPLY
+        has_words = (self.default_prompt or "").strip() != AUDIO_PLACEHOLDER
+        return not self.default_tools and (has_words or bool(self.hint_config and self.hint_config.trust))
 
     @classmethod
     def read(cls, source: str, **hub_options: Any) -> "UltravoxConfig":
@@ -128,6 +150,7 @@ class UltravoxConfig(transformers.PreTrainedConfig):
         if stored.get("text_config") and is_widened(declared_quantization(self.text_config)):
             for part in (stored["text_config"], stored["text_config"].get("text_config") or {}):
                 part.pop("quantization_config", None)  # the weights beside an inline config are plain floats
+        stored["hint_config"] = self.hint_config and dataclasses.asdict(self.hint_config)
         if self.default_tools is not None:
             # As text, because config.json is written with sorted keys, and their order is part of the prompt.
             stored["default_tools"] = json.dumps(self.default_tools, ensure_ascii=False)

@@ -12,6 +12,7 @@ from ultravox.model.chat.messages import Tool
 from ultravox.model.chat.reply_reading import ReplyReader
 from ultravox.model.input_errors import InputError, first_line, require
 from ultravox.model.steering.call_grammar import ANY_CALLS, CallCount, reply_grammar
+from ultravox.model.steering.protocol import Steering
 
 
 def require_llguidance() -> Any:
@@ -42,52 +43,35 @@ def _fresh_matcher(reader: ReplyReader, stop_ids: tuple[int, ...], tools: str, c
     return matcher
 
 
-class _Row:
-    def __init__(self, fresh: Any) -> None:
-        self.fresh, self.matcher = fresh, fresh.deep_copy()
-        self.read: list[int] = []
-
-    def allowed_after(self, written: list[int]) -> np.ndarray | None:
-        """None if `written` has left the grammar, as a beam that has no chance may."""
-        if written[: len(self.read)] != self.read:  # beams change places
-            self.matcher, self.read = self.fresh.deep_copy(), []
-        new = written[len(self.read) :]
-        self.read += new[: self.matcher.try_consume_tokens(new)] if new else []
-        allowed = np.frombuffer(self.matcher.compute_logit_bias(), np.uint8) > 0
-        if self.matcher.is_error():
-            raise InputError(f"constrain failed on these tools: {self.matcher.get_error().splitlines()[0]}")
-        return allowed if self.read == written else None
-
-
-class CallConstraint:
-    """A logits processor, for a batch whose rows have the given tools. A row with none is left free."""
-
+class CallConstraint(Steering):
     def __init__(
-        self,
-        reader: ReplyReader,
-        tools: Sequence[list[Tool] | None],
-        stop_ids: Sequence[int],
-        prompt_length: int = 0,
-        calls: CallCount = ANY_CALLS,
+        self, reader: ReplyReader, tools: list[Tool], stop_ids: Sequence[int], calls: CallCount = ANY_CALLS
     ) -> None:
-        self.stop_ids, self.prompt_length = tuple(stop_ids), prompt_length
-        self.rows = [
-            _Row(_fresh_matcher(reader, self.stop_ids, json.dumps(own), calls)) if own else None for own in tools
-        ]
+        self._chat, self._stop_id = reader.chat, stop_ids[0]
+        self._fresh = _fresh_matcher(reader, tuple(stop_ids), json.dumps(tools), calls)
+        self._matcher, self._read = self._fresh.deep_copy(), list[int]()
+        self._opening = reader.syntax.opening if reader.syntax and calls.most != 0 else ""
 
-    def keep(self, places: list[int]) -> None:
-        self.rows = [self.rows[place] for place in places]
+    def _follows(self, reply: list[int]) -> bool:
+        """False if `reply` has left the grammar, as a beam that has no chance may."""
+        if reply[: len(self._read)] != self._read:
+            self._matcher, self._read = self._fresh.deep_copy(), []
+        new = reply[len(self._read) :]
+        self._read += new[: self._matcher.try_consume_tokens(new)] if new else []
+        return self._read == reply
 
-    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        if len(ids) > len(self.rows):  # each prompt has several beams or samples
-            self.rows = [row and _Row(row.fresh) for row in self.rows for _ in range(len(ids) // len(self.rows))]
-        forbidden = np.zeros(scores.shape, bool)
-        for row, written, own in zip(self.rows, ids[:, self.prompt_length :].tolist(), forbidden, strict=True):
-            if row is None or any(token in self.stop_ids for token in written):
-                continue
-            own[:] = True  # the LLM's table may be longer than the tokenizer's, or shorter
-            if (allowed := row.allowed_after(written)) is None:
-                own[self.stop_ids[0]] = False
-            else:
-                own[: len(allowed)] = ~allowed[: len(own)]
-        return scores.masked_fill(torch.from_numpy(forbidden).to(scores.device), -torch.inf)
+    def steer(self, reply: list[int], scores: torch.Tensor) -> None:
+        follows, allowed = self._follows(reply), np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) > 0
+        if self._matcher.is_error():
+            raise InputError(f"constrain failed on these tools: {self._matcher.get_error().splitlines()[0]}")
+        forbidden = np.ones(len(scores), bool)  # the LLM's table may be longer than the tokenizer's, or shorter
+        if follows:
+            forbidden[: len(allowed)] = ~allowed[: len(scores)]
+        else:
+            forbidden[self._stop_id] = False
+        scores.masked_fill_(torch.from_numpy(forbidden).to(scores.device, non_blocking=True), -torch.inf)
+
+    def draft(self, reply: list[int]) -> list[int]:
+        """What the grammar forces next. A reply is free to begin with words, but most begin with a call."""
+        forced = self._matcher.compute_ff_bytes().decode(errors="ignore") if self._follows(reply) else ""
+        return self._chat.encode_continuation(forced if reply else self._opening)

@@ -16,8 +16,20 @@ _MOST_PROPERTIES = 64  # the bits of a rule's parameter, which records those alr
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
 _NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _STRING_KEYWORDS = ("minLength", "maxLength", "pattern")
-_UNSUPPORTED = {"allOf", "not", "if", "contains", "prefixItems", "patternProperties", "propertyNames", "uniqueItems"}
-_UNSUPPORTED |= {"dependentRequired", "dependentSchemas", "minProperties", "maxProperties"}
+_UNSUPPORTED = {
+    "allOf",
+    "not",
+    "if",
+    "contains",
+    "prefixItems",
+    "patternProperties",
+    "propertyNames",
+    "uniqueItems",
+    "dependentRequired",
+    "dependentSchemas",
+    "minProperties",
+    "maxProperties",
+}
 _TERMINALS = r"""
 ANY: /(?s:.*)/
 TEXT: /(?s:.+)/

@@ -7,7 +7,6 @@ knows no language.
 import collections
 import functools
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +14,10 @@ import torch
 import torch.nn.functional as F
 
 from ultravox.model.chat.chat_text import ChatText
-from ultravox.model.chat.messages import Message
 from ultravox.model.input_errors import InputError
 from ultravox.model.network.config import UltravoxConfig
-from ultravox.model.request import default_prompt
 from ultravox.model.steering.ctc_scores import COSINE_SCALE, TokenDirections, blank_token, spoken_tokens
+from ultravox.model.steering.protocol import Steering
 
 # CTC may be wrong, so any token keeps this log chance at every output.
 _LEAST_LOG_CHANCE = -10.0
@@ -31,20 +29,15 @@ _FIRST_WORD_TOKENS = 4
 # Beams differ in how many labels they have, so the paths of some shorter ones are kept.
 _LABELS_KEPT = 16
 _OUTPUTS_AT_A_TIME = 512
+_STARTS_KEPT = 4096
 _NEVER = -1e9
 
 Labels = tuple[int, ...]
 
 
-def check_guide(config: UltravoxConfig) -> None:
-    if config.ctc_guide and not config.ctc_tokens:
+def check_guide(config: UltravoxConfig, weight: float | None = None) -> None:
+    if (config.ctc_guide if weight is None else weight) and not config.ctc_tokens:
         raise InputError("ctc_guide is set, but this model was trained without it. Leave it out, or set it to 0.")
-
-
-def is_guided(config: UltravoxConfig, turns: Sequence[Message], hints: Sequence[str | None]) -> bool:
-    """Only a reply to the prompt that the model was trained to transcribe by, and only of a clip with no hint."""
-    asks = bool(config.ctc_guide and hints) and turns[-1]["content"] == default_prompt(config, 1)
-    return asks and hints[-1] is None
 
 
 @dataclass(frozen=True)
@@ -129,70 +122,51 @@ class _Clip:
         return scores
 
 
-class CtcGuide:
-    """A logits processor that adds the model's `ctc_guide` times CTC's log chance of each next token.
+class CtcReader:
+    """What the guides of one model share. The embeddings are first read in a step, when a sharded model has them."""
 
-    `heard` is each row's projected clip, or None for a row that is not guided. The LLM's embeddings are first read in
-    the first call, when a sharded model has gathered them.
-    """
-
-    def __init__(
-        self,
-        model: Any,
-        chat: ChatText,
-        heard: Sequence[torch.Tensor | None],
-        stop_ids: list[int],
-        prompt_length: int = 0,
-    ) -> None:
-        check_guide(model.config)
-        self.model, self.chat, self.heard = model, chat, heard
-        self.stop_ids, self.prompt_length, self.blank = stop_ids, prompt_length, blank_token(chat)
-        self._starts: dict[tuple[int, ...], list[int]] = {}
-
-    @classmethod
-    def of(cls, model: Any, chat: ChatText, heard: Sequence[torch.Tensor | None], *rest: Any) -> "CtcGuide | None":
-        return cls(model, chat, heard, *rest) if any(clip is not None for clip in heard) else None
+    def __init__(self, model: Any, chat: ChatText) -> None:
+        self.model, self.chat, self.blank = model, chat, blank_token(chat)
+        self._respelled = functools.lru_cache(_STARTS_KEPT)(self._respell)
 
     @functools.cached_property
-    def clips(self) -> list[_Clip | None]:
+    def directions(self) -> tuple[TokenDirections, torch.Tensor, set[int]]:
         table, ids = self.model.get_input_embeddings(), list(map(int, self.model.config.ctc_tokens.split()))
         tokens = TokenDirections(lambda ids: table(ids.to(table.weight.device)).to(self.model.dtype), len(table.weight))
-        learnt = tokens.of(tokens.embed(torch.tensor(ids))), set(ids)
-        return [None if clip is None else _Clip(clip, tokens, *learnt) for clip in self.heard]
+        return tokens, tokens.of(tokens.embed(torch.tensor(ids))), set(ids)
 
-    def keep(self, places: list[int]) -> None:
-        self.clips = [self.clips[place] for place in places]
-
-    def _respelled(self, start: tuple[int, ...]) -> list[int]:
+    def _respell(self, start: tuple[int, ...]) -> list[int]:
         """A reply's first word has no space before it, and so other tokens than CTC learnt."""
-        if start not in self._starts:
-            word = 1 + sum(1 for _ in itertools.takewhile(self._continues_word, itertools.pairwise(start)))
-            text = self.chat.decode(list(start[:word])).strip()
-            self._starts[start] = [*(spoken_tokens(self.chat, text) if text else []), *start[word:]]
-        return self._starts[start]
+        word = 1 + sum(1 for _ in itertools.takewhile(self._continues_word, itertools.pairwise(start)))
+        text = self.chat.decode(list(start[:word])).strip()
+        return [*(spoken_tokens(self.chat, text) if text else []), *start[word:]]
 
     def _continues_word(self, pair: tuple[int, int]) -> bool:
         text = self.chat.decode(list(pair))
         return len(text.split()) == 1 and "\N{REPLACEMENT CHARACTER}" not in text
 
-    def _labels(self, reply: list[int]) -> Labels:
+    def labels(self, reply: list[int]) -> Labels:
         tokens = self._respelled(tuple(reply[:_FIRST_WORD_TOKENS])) + reply[_FIRST_WORD_TOKENS:]
         return tuple(token for token in tokens if token != self.blank)
 
-    def _log_chances(self, clip: _Clip, reply: list[int], scores: torch.Tensor) -> torch.Tensor:
-        candidates, written = scores.topk(min(_CANDIDATES, len(scores))).indices.tolist(), self._labels(reply)
-        heard = {token: own for token in candidates if (own := self._labels([*reply, token])) and own != written}
-        paths, found = clip.paths(written), clip.scores(list(heard.values()))
+
+class CtcGuide(Steering):
+    """Adds `weight` times CTC's log chance of each next token, for the clip whose projected `vectors` these are."""
+
+    def __init__(self, reader: CtcReader, vectors: torch.Tensor, weight: float, stop_ids: list[int]) -> None:
+        self.reader, self.vectors, self.weight, self.stop_ids = reader, vectors, weight, stop_ids
+
+    @functools.cached_property
+    def clip(self) -> _Clip:
+        return _Clip(self.vectors, *self.reader.directions)
+
+    def steer(self, reply: list[int], scores: torch.Tensor) -> None:
+        candidates, written = scores.topk(min(_CANDIDATES, len(scores))).indices.tolist(), self.reader.labels(reply)
+        heard = {token: own for token in candidates if (own := self.reader.labels([*reply, token])) and own != written}
+        paths, found = self.clip.paths(written), self.clip.scores(list(heard.values()))
         chances = torch.full_like(scores, float(paths.either[:-1].logsumexp(0)) + _LEAST_LOG_CHANCE - paths.score)
         chances[list(heard)] = scores.new_tensor([found[labels] - paths.score for labels in heard.values()])
         if candidates[0] not in heard:  # CTC cannot hear a space, so it has no say where the LLM wants one
             chances[candidates[0]] = 0
         chances[self.stop_ids] = float(paths.either[-1]) - paths.score
-        return chances
-
-    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        each, guided = len(ids) // len(self.clips), scores.to(torch.float32, copy=True)  # beams, or several replies
-        for row, reply in enumerate(ids[:, self.prompt_length :].tolist()):
-            if clip := self.clips[row // each]:
-                guided[row] += self.model.config.ctc_guide * self._log_chances(clip, reply, guided[row])
-        return guided
+        scores += self.weight * chances

@@ -6,6 +6,8 @@ reply is only stopped once it has repeated far longer than an answer does, and t
 
 import torch
 
+from ultravox.model.steering.protocol import Steering
+
 # A loop is this many copies of a stretch, end to end, that cover this many times the guard's size.
 _COPIES, _SIZES = 8, 16
 
@@ -37,18 +39,12 @@ def settled(ids: list[int], size: int) -> list[int]:
     return ids[: len(ids) - max((_repeated(ids, period) for period in range(1, len(ids))), default=0)] if size else ids
 
 
-class LoopGuard:
-    """A logits processor that leaves a looping reply only its stop token."""
+class LoopGuard(Steering):
+    """Leaves a looping reply only its stop token."""
 
-    def __init__(self, size: int, stop_id: int, prompt_length: int = 0) -> None:
-        self.size, self.stop_id, self.prompt_length = size, stop_id, prompt_length
+    def __init__(self, size: int, stop_id: int) -> None:
+        self.least, self.stop_id = _SIZES * size, stop_id
 
-    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        replies = ids[:, self.prompt_length :]
-        if not 0 < _SIZES * self.size <= replies.shape[1]:
-            return scores
-        if rows := [row for row, reply in enumerate(replies.tolist()) if looping(reply, _COPIES, _SIZES * self.size)]:
-            scores = scores.clone()
-            scores[rows] = -torch.inf
-            scores[rows, self.stop_id] = 0
-        return scores
+    def steer(self, reply: list[int], scores: torch.Tensor) -> None:
+        if len(reply) >= self.least and looping(reply, _COPIES, self.least):
+            scores.fill_(-torch.inf)[self.stop_id] = 0

@@ -12,12 +12,12 @@ import transformers
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 from transformers.quantizers.auto import AutoHfQuantizer
 
-from ultravox.model.input_errors import InputError, first_line
+from ultravox.model.input_errors import InputError, first_line, require
 from ultravox.model.network.config import ACCESS_OPTIONS, UltravoxConfig, hub_options_of
 from ultravox.model.network.encoders import WHISPER
 from ultravox.model.weights.layer_lists import quantized_linears
 from ultravox.model.weights.model_files import check_revision, hub_revision, open_weights
-from ultravox.model.weights.quantized_layers import is_packed, packed_layer, stored_key
+from ultravox.model.weights.quantized_layers import NF4, is_packed, packed_layer, stored_key
 from ultravox.model.weights.stored_formats import (
     declared_quantization,
     format_name,
@@ -228,3 +228,11 @@ def backbones_of(config: UltravoxConfig) -> tuple[Backbone, Backbone]:
             config.text_model_quantization,
         ),
     )
+
+
+def check_quantizable(config: UltravoxConfig, mode: str) -> list[str]:
+    """The names of the layers that would be quantized."""
+    require("bitsandbytes" if mode == NF4 else "torchao", f"Quantizing ({mode})")
+    (llm := backbones_of(config)[1]).check_readable()
+    with torch.device("meta"):
+        return list(quantized_linears(llm.build(torch.float32)))

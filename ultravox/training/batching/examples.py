@@ -18,11 +18,13 @@ from ultravox.data.tokenization import ChatTokenizer, TokenizedChat, TokenSequen
 from ultravox.engine.forward.audio_packing import AudioChunk
 from ultravox.model.audio.processor import UltravoxProcessor
 from ultravox.model.audio.waveforms import SAMPLE_RATE
+from ultravox.model.chat.chat_text import AUDIO_ID
 from ultravox.model.input_errors import InputError
-from ultravox.model.listening.notes import is_muted, note_ids, note_of
+from ultravox.model.listening.notes import is_muted, note_of
+from ultravox.model.request import check_tokens, clip_ids
 from ultravox.training.batching.batches import Collator, Example, RankBatch, WarmBatch
 from ultravox.training.batching.drawn_notes import NoteDrawer
-from ultravox.training.cache.store import FrozenCache, read_clip_entry
+from ultravox.training.cache.store import FrozenCache, Tensors
 from ultravox.training.objectives.alignment import ClipTarget, Vocabulary
 
 
@@ -44,8 +46,21 @@ class Variants:
 @dataclass(frozen=True)
 class ReadClip:
     chunks: list[AudioChunk]
+    hint: str | None
     seconds: float
-    hint: str | None = None
+
+    def entry(self) -> Tensors:
+        """For the cache, once the chunks are frames."""
+        entry = {str(index): chunk.frames for index, chunk in enumerate(self.chunks) if chunk.frames is not None}
+        entry["seconds"] = torch.tensor(self.seconds, dtype=torch.float64)
+        if self.hint is not None:
+            entry["hint"] = torch.tensor(list(self.hint.encode()), dtype=torch.uint8)
+        return {name: tensor.cpu() for name, tensor in entry.items()}
+
+    @classmethod
+    def of_entry(cls, entry: Tensors) -> "ReadClip":
+        chunks = [AudioChunk(frames=entry[str(index)]) for index in range(sum(map(str.isdigit, entry)))]
+        return cls(chunks, bytes(entry["hint"].tolist()).decode() if "hint" in entry else None, float(entry["seconds"]))
 
 
 @dataclass(frozen=True)
@@ -112,22 +127,19 @@ class ExampleMaker:
         return conversation, chat, teacher
 
     def check_length(self, sequence: TokenSequence) -> None:
-        limit = self.processor.config.context_length
-        if limit and len(sequence.ids) > limit:
-            raise InputError(f"The row is too long: it has {len(sequence.ids)} tokens, and the LLM takes {limit}.")
+        check_tokens(len(sequence.ids), 0, self.processor.config.context_length)
 
     def decode(self, clip: Clip, row: Row, rng: np.random.Generator) -> ReadClip:
         samples = clip.read(row.max_seconds)
         rng = self.variants.generator(clip, row) if self.variants.count else rng
         chunks = self.collator.packer.chunks(self.processor, augment(samples, self.augmentations, rng))
-        return ReadClip(chunks, len(samples) / SAMPLE_RATE)
+        return ReadClip(chunks, None, len(samples) / SAMPLE_RATE)
 
     def _read(self, clip: Clip, row: Row, rng: np.random.Generator) -> ReadClip:
         cache = self.cache
-        if cache and cache.encoder_identity and (stored := cache.read(cache.clip_key(clip, self.variants.of(row)))):
-            frames, seconds, hint = read_clip_entry(stored)
-            if seconds <= row.max_seconds:
-                return ReadClip([AudioChunk(frames=chunk) for chunk in frames], seconds, hint)
+        stored = cache and cache.encoder_identity and cache.read(cache.clip_key(clip, self.variants.of(row)))
+        if stored and (read := ReadClip.of_entry(stored)).seconds <= row.max_seconds:
+            return read
         return self.decode(clip, row, rng)
 
     def _teacher_states(self, teacher: TokenSequence | None) -> torch.Tensor | None:
@@ -173,8 +185,8 @@ class ExampleMaker:
         clips = [self._thinned(clip.chunks, rng) for clip in draft.clips]
         clips = [[] if is_muted(config, hint) else chunks for chunks, hint in zip(clips, hints, strict=True)]
         token_counts = [sum(map(self.collator.packer.tokens_in, chunks)) for chunks in clips]
-        notes = [note_ids(self.processor.chat, note_of(config, hint, terms)) for hint in hints]
-        student = chat.with_audio(token_counts, notes)
+        notes = zip(token_counts, (note_of(config, hint, terms) for hint in hints), strict=True)
+        student = chat.with_clips([clip_ids(self.processor.chat, AUDIO_ID, *one) for one in notes])
         self.check_length(student)
         seconds = sum((clip.seconds for clip in draft.clips), 0.0)
         example = Example(student, [chunk for chunks in clips for chunk in chunks], seconds, *taught)

@@ -26,10 +26,10 @@ from ultravox.model.input_errors import InputError
 from ultravox.runtime.prefetch import prefetch
 from ultravox.runtime.stopping import StopRequest
 from ultravox.training.batching.batches import Example
-from ultravox.training.batching.examples import ExampleMaker
+from ultravox.training.batching.examples import ExampleMaker, ReadClip
 from ultravox.training.batching.loader import Loader
-from ultravox.training.cache.policy import CachePlan, caches_hints
-from ultravox.training.cache.store import Tensors, clip_entry, group_sizes
+from ultravox.training.cache.policy import CachePlan, group_sizes
+from ultravox.training.cache.store import Tensors
 from ultravox.training.objectives.root import TrainingRoot
 
 log = logging.getLogger(__name__)
@@ -132,11 +132,8 @@ class _Filler:
 
     def _encode(self, prepared: tuple[EncoderInput, dict[str, float]]) -> Entries:
         root, (clips, seconds) = self.root, prepared
-        encoded: list[Any] = root.gathered(lambda: encode(root, clips, caches_hints(root)))
-        return {
-            key: clip_entry([chunk.frames for chunk in chunks], seconds[key], hint)
-            for key, (chunks, hint) in zip(seconds, encoded, strict=True)
-        }
+        encoded = root.gathered(lambda: encode(root, clips))
+        return {key: ReadClip(*own, seconds[key]).entry() for key, own in zip(seconds, encoded, strict=True)}
 
     def _teach(self, prepared: tuple[TokenLayout | None, dict[str, int]]) -> Entries:
         layout, counts = prepared
@@ -184,7 +181,7 @@ class _Filler:
         clips, texts = self._survey()
         # Clips of a like length waste the least of the lanes that they share.
         clips = dict(sorted(clips.items(), key=lambda entry: -self._seconds(entry[1])))
-        sizes = group_sizes(self.ranks.device, caches_hints(self.root))
+        sizes = group_sizes(self.root)
         clip_groups, text_groups = map(self._incomplete, (clips, texts), sizes)
         new_clips, new_texts = sum(map(len, clip_groups)), sum(map(len, text_groups))
         if self.ranks.is_first:

@@ -16,6 +16,8 @@ from ultravox.data.data_set import DataSet
 from ultravox.data.mix import Mix
 from ultravox.data.opening import cache_folder_of
 from ultravox.data.settings import DISTILLATION
+from ultravox.engine.forward.listening import encodes_with_hints
+from ultravox.engine.forward.runner import ModelRunner
 from ultravox.model.input_errors import InputError
 from ultravox.model.network.encoders import FRAMES_PER_SECOND, encoded_seconds
 from ultravox.model.weights.backbones import Backbone, backbones_of
@@ -51,11 +53,6 @@ class CachePlan:
     limit_bytes: float
     clip_bytes: float
     teacher_bytes: float
-
-
-def caches_hints(root: TrainingRoot) -> bool:
-    """An encoder that trains has its frames cached only for the warm start, which reads no hints."""
-    return bool(root.model.config.hint_config) and not root.encoder_trains
 
 
 def _identity(backbone: Backbone, root: TrainingRoot, loaded: dict[str, Any], *details: Any) -> str:
@@ -166,12 +163,18 @@ def plan_cache(
             maker.augmentations,
         )
         details += (config.pad_audio_to_30s, [vars(one) for one in maker.augmentations], maker.variants.seed)
-        if hints := config.hint_config:
-            details += (caches_hints(root), *(hints[key] for key in ("revision", "language", "silence_secs")))
-            details += (hints["context"],) if hints["context"] else ()
-            details += (hints["beams"], hints["rescorer"] and hints["rescorer_revision"]) if hints["beams"] > 1 else ()
+        details += (encodes_with_hints(root), *config.hint_config.decoding) if config.hint_config else ()
         encoder = _identity(audio, root, overlay(audio), *details)
     if not (teacher or encoder):
         return None
     indices = [index for index, data_set in enumerate(mix.sets) if any(data_set is chosen for chosen in sets)]
     return CachePlan(FrozenCache(folder, encoder, teacher), indices, variants, limit, frame_bytes, teacher_bytes)
+
+
+def group_sizes(root: ModelRunner) -> tuple[int, int]:
+    """How many clips, and how many teacher texts, are computed together. A CPU is fastest while they fit its cache.
+
+    Whisper's decoder reads all its weights for each token, so with hints more clips share that.
+    """
+    clips, texts = (32, 64) if root.model.device.type == "cuda" else (8, 32)
+    return clips * (2 if encodes_with_hints(root) else 1), texts

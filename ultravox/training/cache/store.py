@@ -25,26 +25,6 @@ _WRITES_IN_FLIGHT = 128
 Tensors = dict[str, torch.Tensor]
 
 
-def group_sizes(device: torch.device, hints: bool = False) -> tuple[int, int]:
-    """How many clips, and how many teacher texts, are computed together. A CPU is fastest while they fit its cache.
-
-    Whisper's decoder reads all its weights for each token, so with `hints` more clips share that.
-    """
-    clips, texts = (32, 64) if device.type == "cuda" else (8, 32)
-    return clips * (2 if hints else 1), texts
-
-
-def clip_entry(frames: list[torch.Tensor], seconds: float, hint: str | None) -> Tensors:
-    entry = {str(index): chunk.cpu() for index, chunk in enumerate(frames)}
-    entry["seconds"] = torch.tensor(seconds, dtype=torch.float64)
-    return entry if hint is None else entry | {"hint": torch.tensor(list(hint.encode()), dtype=torch.uint8)}
-
-
-def read_clip_entry(entry: Tensors) -> tuple[list[torch.Tensor], float, str | None]:
-    frames = [entry[str(index)] for index in range(sum(map(str.isdigit, entry)))]
-    return frames, float(entry["seconds"]), bytes(entry["hint"].tolist()).decode() if "hint" in entry else None
-
-
 def _checksum(content: bytes) -> bytes:
     return zlib.crc32(content).to_bytes(_CHECKSUM_BYTES)
 

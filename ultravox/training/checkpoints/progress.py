@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ultravox.model.input_errors import InputError
+from ultravox.runs.records import PROGRESS_FILE
 from ultravox.runtime.durable_files import write_atomically
 
 log = logging.getLogger(__name__)
 
-PROGRESS_FILE = "progress.json"
 FLOAT16_LOSS_SCALE = 2.0**12
 _STEPS_BETWEEN_SCALE_RAISES = 500
 _MAX_NON_FINITE_STREAK = 20

@@ -3,23 +3,18 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ultravox.model.input_errors import InputError
-from ultravox.model.weights.model_files import is_same_revision
-from ultravox.runs.records import SETTINGS_FILE
+from ultravox.runs.records import IDENTITY_FILE, SETTINGS_FILE
 from ultravox.runtime.durable_files import PARTIAL_SUFFIX, locked, remove, write_atomically
 from ultravox.training.checkpoints import sealing
 from ultravox.training.checkpoints.progress import FLOAT16_LOSS_SCALE, PROGRESS_FILE, Progress
 
 WEIGHTS_FILE = "model.safetensors"
-_IDENTITY_FILE = ".identity.json"
-# How a run of an earlier release trained, whose identity lacks these keys.
-_BEFORE_THEY_EXISTED = {"augmentation_variants": 0, "text_only_share": 0, "num_projector_layers": 0}
-_BEFORE_THEY_EXISTED |= {"hint_config.enabled": False, "hot_words_config.share": 0}
 # Ranks of a killed launcher take a moment to notice.
 _LOCK_WAIT_SECONDS = 3.0
 
@@ -38,21 +33,11 @@ class Start:
 
 
 def refuse_used_folder(folder: Path, resume: bool) -> None:
-    started = (folder / _IDENTITY_FILE).exists() or sealing.checkpoint_steps(folder)
+    started = (folder / IDENTITY_FILE).exists() or sealing.checkpoint_steps(folder)
     if started and not resume:
         raise InputError(f"{folder} already holds a run. Continue it with --resume, or choose another output_dir.")
     if not started and any((folder / name).exists() for name in (WEIGHTS_FILE, "config.json")):
         raise InputError(f"{folder} already holds a model, which a run would overwrite. Choose another output_dir.")
-
-
-def refuse_changes(earlier: dict[str, Any], now: dict[str, Any]) -> None:
-    unrecorded = {key: value for key, value in _BEFORE_THEY_EXISTED.items() if key in now}
-    for key, value in (unrecorded | earlier).items():
-        if not is_same_revision(value, now.get(key)):
-            raise InputError(
-                f"Cannot resume: {key} was {value}, and is now {now.get(key)}. Restore it, or start a new run from "
-                "this one's weights with model_load_dir and another output_dir."
-            )
 
 
 def _is_finished(folder: Path) -> bool:
@@ -60,7 +45,7 @@ def _is_finished(folder: Path) -> bool:
     return saved and Progress.load(folder).final_weights == sealing.checksum(folder / WEIGHTS_FILE)
 
 
-def _find_start(folder: Path, identity: dict[str, Any], fallback: Path | None) -> Start:
+def _find_start(folder: Path, refuse_changes: Callable[[Any], None], fallback: Path | None) -> Start:
     """The checkpoint to continue from, or else the saved warm start. Nothing changes unless the run may go on."""
     checkpoint, damaged = (folder, []) if _is_finished(folder) else sealing.newest_whole(folder)
     checkpoint, warm_start = checkpoint or fallback, None
@@ -68,9 +53,9 @@ def _find_start(folder: Path, identity: dict[str, Any], fallback: Path | None) -
         warm_start, also_damaged = sealing.newest_whole(folder, sealing.WARM_START)
         damaged += also_damaged
     if saved := checkpoint or warm_start:
-        refuse_changes(Progress.load(saved).identity, identity)
-    elif ((folder / WEIGHTS_FILE).exists() or damaged) and (folder / _IDENTITY_FILE).exists():
-        refuse_changes(json.loads((folder / _IDENTITY_FILE).read_bytes()), identity)
+        refuse_changes(Progress.load(saved).identity)
+    elif ((folder / WEIGHTS_FILE).exists() or damaged) and (folder / IDENTITY_FILE).exists():
+        refuse_changes(json.loads((folder / IDENTITY_FILE).read_bytes()))
     for path in damaged:
         sealing.set_aside(path)
     for pattern in ("checkpoint-*", f"{sealing.WARM_START}-*", "model"):
@@ -80,16 +65,19 @@ def _find_start(folder: Path, identity: dict[str, Any], fallback: Path | None) -
 
 
 @contextlib.contextmanager
-def claim(folder: Path, resume: bool, identity: dict[str, Any], fallback: Path | None) -> Iterator[Start]:
-    """Holds the folder for this run alone. `fallback` is a checkpoint elsewhere, for a folder that has none."""
+def claim(folder: Path, resume: bool, refuse_changes: Callable[[Any], None], fallback: Path | None) -> Iterator[Start]:
+    """Holds the folder for this run alone. `fallback` is a checkpoint elsewhere, for a folder that has none.
+
+    `refuse_changes` is given the identity of the run that would be continued.
+    """
     with locked(folder / ".lock", _LOCK_WAIT_SECONDS):
         refuse_used_folder(folder, resume)
-        yield _find_start(folder, identity, fallback)
+        yield _find_start(folder, refuse_changes, fallback)
 
 
 def mark_started(folder: Path, identity: dict[str, Any], settings_text: str) -> None:
     """Called once the model has loaded, so that a mistake before then leaves the folder free."""
-    write_atomically(folder / _IDENTITY_FILE, json.dumps(identity, indent=1))
+    write_atomically(folder / IDENTITY_FILE, json.dumps(identity, indent=1))
     write_atomically(folder / SETTINGS_FILE, settings_text)
 
 

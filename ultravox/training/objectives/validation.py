@@ -13,7 +13,7 @@ from ultravox.data.skip_log import DataFailed, SkipLog
 from ultravox.engine.loading.sharding import release_gathered
 from ultravox.runtime.stopping import StopRequest
 from ultravox.training.batching.examples import ExampleMaker
-from ultravox.training.batching.late_hints import open_batches
+from ultravox.training.batching.finishing import open_batches
 from ultravox.training.batching.loader import Loader
 from ultravox.training.step import StepRunner
 

@@ -3,9 +3,9 @@
 import logging
 
 from ultravox.data.data_set import DataSet
-from ultravox.data.trained_defaults import replies_are_transcripts
 from ultravox.model.audio.processor import UltravoxProcessor
 from ultravox.model.chat.chat_text import ChatText
+from ultravox.model.network.config import TRANSCRIPT
 from ultravox.model.steering.ctc_guide import check_guide
 from ultravox.training.objectives.alignment import Vocabulary
 from ultravox.training.setup.settings import TrainSettings
@@ -40,7 +40,7 @@ def settle_ctc_guide(
         return
     if not (vocabulary and settings.alignment_config.weight):
         reason = "the steps train the projector without CTC. That takes a warm start, and alignment_config.weight"
-    elif not replies_are_transcripts(processor, sets):
+    elif config.task != TRANSCRIPT:
         reason = "the rows do not answer the model's default prompt with their transcripts"
     else:
         config.ctc_tokens = " ".join(map(str, vocabulary.ids))

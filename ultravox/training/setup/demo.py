@@ -7,9 +7,9 @@ from typing import Any
 
 from ultravox.cli.layered_settings import over_files
 from ultravox.cli.yaml_files import merge
+from ultravox.data.settings import CORPUS
 from ultravox.training.setup.original_keys import in_our_keys
 
-CORPUS = Path(__file__).parents[2] / "data" / "demo_corpus"
 _OWN_RUN_KEYS = ("config_path", "text_model", "audio_model", "model_load_dir", "train_sets")
 _SHOWN_SENTENCES = 8
 

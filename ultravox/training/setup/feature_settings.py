@@ -1,12 +1,14 @@
 """The groups of training keys that turn a feature on. The docstrings are the text of `--help`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ultravox.cli.value_checks import at_least, one_of
 from ultravox.model.input_errors import InputError
+from ultravox.runs.records import INTEGER_GROUP_SIZE
 
-INTEGER_GROUP_SIZE = 32
+# In a field's metadata: it changes no weight, so a resumed run may have another value.
+ONLY_DECODES = "only_decodes"
 _NF4_GROUP_SIZES = (64, 32, 128, 256, 512, 1024)
 
 
@@ -89,8 +91,8 @@ class HintSettings:
     """A small LLM, by Hub id or folder, that helps to choose among the beams. Unset: none, or the loaded model's."""
     mute_if_empty: bool | None = None
     """Give the LLM no audio for a clip in which Whisper finds no speech. Unset: false, or the loaded model's."""
-    trust: float | None = None
-    """A reply leaves its hint only for a token whose logit is this much higher. Unset: 0, or the loaded model's."""
+    trust: float | None = field(default=None, metadata={ONLY_DECODES: True})
+    """A transcript leaves its hint only for a token whose logit is so much higher. Unset: 0, or the loaded model's."""
     drop_share: float = 0.2
     """The share of training clips that get no hint."""
     corrupt_share: float = 0.2

@@ -1,10 +1,12 @@
 """Works out a model's hints from a run's settings, before any weights load."""
 
+import dataclasses
 import logging
 
 from ultravox.engine.forward.llm_families import packed_family
 from ultravox.evaluation.references.transcriber import whisper_language
 from ultravox.model.input_errors import InputError
+from ultravox.model.listening.hint_config import HintConfig
 from ultravox.model.listening.hint_decoder import read_whisper_settings
 from ultravox.model.listening.hint_rescorer import ROLE, rescorer_backbone
 from ultravox.model.listening.notes import MAX_HOT_WORDS
@@ -17,9 +19,8 @@ from ultravox.training.setup.tool_terms import tool_terms
 log = logging.getLogger(__name__)
 
 _FROM_TOOLS = "tools"
-# What a model keeps, with its value in a new one.
-_KEPT = {"language": None, "lowercase": False, "template": "\nTranscript: {hint}", "silence_secs": 8.0}
-_KEPT |= {"context": None, "mute_if_empty": False, "trust": 0.0, "beams": 1, "rescorer": None}
+# What a model keeps of the settings.
+_KEPT = [field.name for field in dataclasses.fields(HintConfig) if hasattr(HintSettings, field.name)]
 
 
 def set_up_hints(wanted: HintSettings, config: UltravoxConfig) -> None:
@@ -31,20 +32,19 @@ def set_up_hints(wanted: HintSettings, config: UltravoxConfig) -> None:
     if not wanted.enabled:
         config.hint_config = None
         return
-    # The model names Whisper a second time, since an export may hold a changed encoder in place of its id.
-    stored = _KEPT | (config.hint_config or {"model": config.audio_model_id, "revision": config.audio_model_revision})
-    if config.audio_config.model_type != WHISPER or not stored["model"]:
+    stored = config.hint_config or HintConfig(config.audio_model_id or "", config.audio_model_revision)
+    if config.audio_config.model_type != WHISPER or not stored.model:
         raise InputError("hint_config needs an audio_model that names a whole Whisper model.")
     if config.pad_audio_to_30s:
         raise InputError("pad_audio_to_30s is for llama.cpp, which cannot make hints. Set hint_config.enabled false.")
     wanted.language = whisper_language(wanted.language)
     if wanted.rescorer:
         wanted.rescorer = portable_id(wanted.rescorer)
-        stored["rescorer_revision"] = current_revision(wanted.rescorer, ROLE)
+        stored = dataclasses.replace(stored, rescorer_revision=current_revision(wanted.rescorer, ROLE))
     for key in _KEPT:
-        setattr(wanted, key, stored[key] if getattr(wanted, key) is None else getattr(wanted, key))
-    read_whisper_settings(str(stored["model"]), stored["revision"], wanted.language)  # type: ignore[arg-type]
-    config.hint_config = stored | {key: getattr(wanted, key) for key in _KEPT}
+        setattr(wanted, key, getattr(stored, key) if getattr(wanted, key) is None else getattr(wanted, key))
+    read_whisper_settings(stored.model, stored.revision, wanted.language)
+    config.hint_config = dataclasses.replace(stored, **{key: getattr(wanted, key) for key in _KEPT})
     if wanted.rescorer:
         if packed_family(rescorer := rescorer_backbone(config.hint_config).config) is None:
             raise InputError(
@@ -58,11 +58,11 @@ def set_up_hints(wanted: HintSettings, config: UltravoxConfig) -> None:
 
 def fill_in_context(config: UltravoxConfig) -> None:
     """For `context: tools`, once the model has the tools of its training rows."""
-    if not config.hint_config or config.hint_config["context"] != _FROM_TOOLS:
+    if not config.hint_config or config.hint_config.context != _FROM_TOOLS:
         return
     terms = tool_terms(config.default_tools or [], MAX_HOT_WORDS)
-    config.hint_config["context"] = ", ".join(terms) + "." if terms else None
+    config.hint_config = dataclasses.replace(config.hint_config, context=", ".join(terms) + "." if terms else None)
     if terms:
-        log.info("Whisper's context lists values of the tools: %.200s", config.hint_config["context"])
+        log.info("Whisper's context lists values of the tools: %.200s", config.hint_config.context)
     else:
         log.warning("Whisper gets no context, as the training rows share no tools that list text values in an enum.")

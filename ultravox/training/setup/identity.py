@@ -9,32 +9,41 @@ import yaml
 
 from ultravox.cli.yaml_files import read_yaml
 from ultravox.model.input_errors import InputError
+from ultravox.model.weights.model_files import is_same_revision
 from ultravox.model.weights.wandb_artifacts import local_source
 from ultravox.training.checkpoints import sealing
 from ultravox.training.checkpoints.run_folder import SETTINGS_FILE
+from ultravox.training.setup.feature_settings import ONLY_DECODES
+from ultravox.training.setup.recipe_settings import RecipeSettings
 from ultravox.training.setup.settings import TrainSettings
 
-# The keys that change the trained weights. The batch and the run's length are compared once they are worked out.
-RESULT_KEYS = (
-    *("text_model", "audio_model", "model_load_dir", "data_type", "projector_hidden_size", "stack_factor"),
-    *("projector_ln_mid", "audio_latency_block_size", "chat_template", "chat_template_kwargs"),
-    *("text_model_lora_config", "audio_model_lora_config", "loss_config", "loss_mask_type", "max_response_tokens"),
-    *("augmentation_variants", "text_only_share", "train_dataset_args", "train_augmentations"),
-    *("max_dropped_frames", "seed", "optimizer", "lr", "lr_scheduler", "lr_scheduler_kwargs", "lr_warmup_steps"),
-    *("weight_decay", "max_grad_norm", "pad_audio_to_30s", "quantization_config", "alignment_config"),
-    *("frame_dropout", "num_projector_layers", "hint_config", "hot_words_config"),
-)
+
+def _weight_keys(settings: RecipeSettings) -> tuple[dict[str, Any], set[str]]:
+    """The values that decide the weights, by dotted key, and the keys that do not."""
+    values, free, given = {}, set(), dataclasses.asdict(settings)
+    for key in (field.name for field in dataclasses.fields(RecipeSettings)):
+        if not dataclasses.is_dataclass(group := getattr(settings, key)):
+            values[key] = given[key]
+            continue
+        values |= {f"{key}.{name}": value for name, value in given[key].items()}
+        free |= {f"{key}.{field.name}" for field in dataclasses.fields(group) if field.metadata.get(ONLY_DECODES)}
+    return {key: value for key, value in values.items() if key not in free}, free
 
 
-def result_identity(settings: TrainSettings, derived: dict[str, Any]) -> dict[str, Any]:
-    values = dataclasses.asdict(settings)
-    identity: dict[str, Any] = {}
-    for key in RESULT_KEYS:
-        if dataclasses.is_dataclass(getattr(settings, key)):
-            identity |= {f"{key}.{name}": value for name, value in values[key].items()}
-        else:
-            identity[key] = values[key]
-    return json.loads(json.dumps(identity | derived))
+def result_identity(settings: RecipeSettings, derived: dict[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(_weight_keys(settings)[0] | derived))
+
+
+def refuse_changes(earlier: dict[str, Any], now: dict[str, Any]) -> None:
+    """A run that did not record a key is older than the key, and trained as its default does, or with it off."""
+    defaults, free = _weight_keys(RecipeSettings())
+    unrecorded = {key: value or None for key, value in defaults.items() if now.get(key) and now[key] != value}
+    for key, value in (unrecorded | earlier).items():
+        if key not in free and not is_same_revision(value, now.get(key)):
+            raise InputError(
+                f"Cannot resume: {key} was {value}, and is now {now.get(key)}. Restore it, or start a new run from "
+                "this one's weights with model_load_dir and another output_dir."
+            )
 
 
 def checkpoint_in_load_dir(settings: TrainSettings) -> Path:

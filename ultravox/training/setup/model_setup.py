@@ -19,7 +19,8 @@ from ultravox.model.weights.model_files import current_revision, portable_id
 from ultravox.model.weights.wandb_artifacts import local_source
 from ultravox.training.setup.hint_setup import set_up_hints
 from ultravox.training.setup.quantization import set_up_quantization
-from ultravox.training.setup.settings import LoraSettings, TrainSettings
+from ultravox.training.setup.recipe_settings import LoraSettings
+from ultravox.training.setup.settings import TrainSettings
 from ultravox.training.setup.teachers import check_vocabulary, set_up_teacher
 
 log = logging.getLogger(__name__)

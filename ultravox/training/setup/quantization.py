@@ -1,23 +1,12 @@
 """Decides, before any weights load, how a run's LLM is quantized and whether that can work."""
 
-import torch
-
-from ultravox.model.input_errors import InputError, require
+from ultravox.model.input_errors import InputError
 from ultravox.model.network.config import UltravoxConfig
-from ultravox.model.weights.backbones import backbones_of
-from ultravox.model.weights.layer_lists import quantized_linears
+from ultravox.model.weights.backbones import check_quantizable
 from ultravox.model.weights.lora_adapters import plain_name
 from ultravox.model.weights.model_files import open_weights
 from ultravox.model.weights.quantized_layers import NF4, is_packed
 from ultravox.training.setup.settings import TrainSettings
-
-
-def check_quantizable(config: UltravoxConfig, mode: str) -> list[str]:
-    """The names of the layers that would be quantized."""
-    require("bitsandbytes" if mode == NF4 else "torchao", f"Quantizing ({mode})")
-    (llm := backbones_of(config)[1]).check_readable()
-    with torch.device("meta"):
-        return list(quantized_linears(llm.build(torch.float32)))
 
 
 def set_up_quantization(settings: TrainSettings, config: UltravoxConfig, load_dir: str | None) -> None:

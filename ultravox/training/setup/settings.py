@@ -7,7 +7,6 @@ from typing import Any
 from ultravox.cli.layered_settings import structured
 from ultravox.cli.value_checks import at_least, below, one_of
 from ultravox.data.settings import (
-    CROSS_ENTROPY,
     DISTILLATION,
     LOSS_MASK_TYPES,
     DatasetArgs,
@@ -17,100 +16,23 @@ from ultravox.data.settings import (
 )
 from ultravox.evaluation.settings import JudgeSettings, reference_lines, scored_turns
 from ultravox.model.input_errors import InputError
-from ultravox.training.setup.feature_settings import (
-    AlignmentSettings,
-    HintSettings,
-    HotWordSettings,
-    QuantizationSettings,
-)
+from ultravox.training.setup.recipe_settings import RecipeSettings
 
 DATA_TYPES = ("auto", "bfloat16", "float16", "float32")
 
 
 @dataclass
-class LoraSettings:
-    """What trains in one backbone. By default nothing does."""
-
-    r: int = 0
-    """LoRA rank. 0 adds no adapters, and leaves those of a loaded model frozen."""
-    lora_alpha: float | None = None
-    """The adapters' output is scaled by lora_alpha / r. Unset: 8, or the loaded model's."""
-    target_modules: list[str] = structured()
-    """Names of the linear layers to adapt. Unset: the family's q and k projections, or the loaded model's."""
-    unfreeze_layers: list[str] = structured()
-    """Regular expressions for weights that train in full, such as layers.3; '.*' is the whole backbone."""
-
-    @property
-    def trains(self) -> bool:
-        return bool(self.r or self.unfreeze_layers)
-
-
-@dataclass
-class LossSettings:
-    """What the model is trained to do."""
-
-    loss_function: str = CROSS_ENTROPY
-    """CrossEntropy (ce) learns the replies. KL_Divergence (kl) learns to answer audio as the LLM answers its text."""
-    kl_temperature: float = 2.0
-    """Distillation's softmax temperature."""
-    eot_loss_weight: float = 1.0
-    """Weight of distillation's extra term on each reply's end of turn."""
-    teacher_model: str | None = None
-    """Distil from this LLM, which must have the same vocabulary. Unset: text_model as it was loaded."""
-    teacher_hears_audio: bool = False
-    """Distil from the model in model_load_dir hearing the same audio, unquantized, rather than reading its text."""
-
-
-@dataclass
-class TrainSettings:
+class TrainSettings(RecipeSettings):
     """Training keys. Each is a flag, and a key of a --config_path file."""
 
-    model_type: str = "ultravox"
-    """The architecture; only ultravox."""
-    text_model: str | None = None
-    """The LLM: a Hub id or a folder."""
-    audio_model: str | None = None
-    """The encoder, a Whisper or wav2vec2-family model: a Hub id or a folder."""
-    model_load_dir: str | None = None
-    """Start from this Ultravox model, with its backbones and projector shape: a folder, a Hub id or wandb://."""
-    data_type: str = "auto"
-    """The backbones' dtype: auto, bfloat16, float16 or float32. auto takes bfloat16 where the hardware has it."""
-    projector_hidden_size: int | None = None
-    """The projector's width. Unset: 4096, or the loaded model's."""
-    stack_factor: int | None = None
-    """Encoder frames per LLM token. Unset: 8, or the loaded model's."""
-    projector_ln_mid: bool | None = None
-    """Normalise inside the projector rather than after it. Unset: true, or the loaded model's."""
-    num_projector_layers: int | None = None
-    """Above 0, the projector is this many layers of the encoder's shape. Unset: 0, or the loaded model's."""
-    audio_latency_block_size: int | None = None
-    """Let a Whisper frame attend only to its own block of this many frames and to earlier blocks."""
-    pad_audio_to_30s: bool | None = None
-    """Pad every clip to 30 s, as llama.cpp does, for a GGUF export. Unset: false, or the loaded model's."""
+    # A resumed run may change those below. Its rows, its batch and its length are compared once they are worked out.
+
     loop_guard_tokens: int | None = None
     """The saved model ends a reply that loops for 16 times this many tokens. Unset: 0 (off), or the loaded model's."""
     ctc_guide: float | None = None
     """The weight of CTC's scores in the saved model's transcripts. Needs alignment_config.weight. Unset: 0 (off)."""
     constrain: bool | None = None
     """The saved model's tool calls always fit their schema. Unset: false, or the loaded model's."""
-    chat_template: str | None = None
-    """Jinja text, or a file of it, to use in place of the tokenizer's chat template."""
-    chat_template_kwargs: dict[str, Any] = structured(dict)
-    """Arguments of the chat template. enable_thinking is false unless set."""
-
-    text_model_lora_config: LoraSettings = field(default_factory=LoraSettings)
-    audio_model_lora_config: LoraSettings = field(default_factory=LoraSettings)
-
-    loss_config: LossSettings = field(default_factory=LossSettings)
-    loss_mask_type: str = "last_assistant"
-    """The tokens under loss: last_assistant, all_assistant, after_audio or all."""
-    max_response_tokens: int | None = None
-    """Cut the last reply to this many tokens. A cut reply has no end of turn."""
-
-    alignment_config: AlignmentSettings = field(default_factory=AlignmentSettings)
-    hint_config: HintSettings = field(default_factory=HintSettings)
-    hot_words_config: HotWordSettings = field(default_factory=HotWordSettings)
-    quantization_config: QuantizationSettings = field(default_factory=QuantizationSettings)
 
     # Sequence, because simple-parsing refuses a list of dataclasses.
     train_sets: Sequence[SetChoice] = structured()
@@ -121,21 +43,10 @@ class TrainSettings:
     """Data that the final model answers and is scored on."""
     data_sets: Sequence[SetEntry] = structured()
     """Named sets, with templates over their columns."""
-    train_dataset_args: DatasetArgs = field(default_factory=DatasetArgs)
     val_dataset_args: DatasetArgs = field(default_factory=DatasetArgs)
     eval_dataset_args: DatasetArgs = field(default_factory=DatasetArgs)
-    train_augmentations: list[Any] = structured()
-    """Changes to training audio, each a name or '{name, p, ...}'."""
-    augmentation_variants: int = 0
-    """Draw only this many versions of each training clip, one for each pass in turn, so that they can be cached."""
-    text_only_share: float = 0.0
-    """Train this share of the rows, drawn afresh in each pass, with the transcript in place of the clip."""
     eval_augmentations: list[Any] = structured()
     """Changes to the audio of eval_sets."""
-    max_dropped_frames: int = 0
-    """Drop from 0 to this many encoder frames at each training clip's start, so that frames stack differently."""
-    frame_dropout: float = 0.0
-    """Zero this share of the encoder's output values in training, and half this share of whole frames."""
     max_skipped_share: float = 0.1
     """Stop when more than this share of the rows cannot be used."""
     num_workers: int | None = None
@@ -170,24 +81,6 @@ class TrainSettings:
     """The turns of a row that are answered and scored: last_assistant or all_assistant."""
     group_by: str | None = None
     """A column of eval_sets. The rows with each of its values are also scored apart."""
-    seed: int = 42
-    """Seeds new weights, the order of rows and augmentation."""
-
-    optimizer: str = "adamw_torch"
-    """adamw_torch (fused where the device allows), adamw_torch_fused, sgd, adagrad, rmsprop or adafactor."""
-    lr: float = 2e-3
-    """Peak learning rate."""
-    lr_scheduler: str = "cosine"
-    """A transformers schedule, such as constant, linear, cosine or cosine_with_min_lr."""
-    lr_scheduler_kwargs: dict[str, Any] = structured(dict)
-    """Arguments of the schedule, such as '{min_lr_rate: 0.1}'."""
-    lr_warmup_steps: float = 0.0
-    """Steps of linear warm-up; below 1, a share of the run."""
-    weight_decay: float = 0.0
-    """Weight decay, on all but norms and biases."""
-    max_grad_norm: float = 1.0
-    """Clip the gradient to this norm. 0 does not clip."""
-
     use_fsdp: bool = False
     """Shard the model over the processes; the same as --backend fsdp."""
     backend: str = "auto"

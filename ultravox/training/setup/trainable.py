@@ -11,7 +11,8 @@ import torch
 from ultravox.model.input_errors import InputError
 from ultravox.model.network.composite import UltravoxModel
 from ultravox.model.weights.lora_adapters import is_adapter, plain_name
-from ultravox.training.setup.settings import LoraSettings, TrainSettings
+from ultravox.training.setup.recipe_settings import LoraSettings
+from ultravox.training.setup.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 

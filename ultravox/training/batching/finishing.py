@@ -21,10 +21,10 @@ def _with_hints(root: ModelRunner, clips: list[ReadClip]) -> list[ReadClip]:
     if root.encoder_trains:
         return [replace(clip, hint=hint) for clip, hint in zip(clips, transcribe(root, inputs), strict=True)]
     # The step takes these frames too, so the encoder runs once.
-    encoded: list[Any] = root.gathered(lambda: encode(root, inputs, hints=True))
+    encoded: list[Any] = root.gathered(lambda: encode(root, inputs))
     release_gathered(root)
     return [  # on the host, where the cached frames that they are laid out with are
-        ReadClip([AudioChunk(frames=chunk.frames.cpu()) for chunk in chunks], clip.seconds, hint)
+        ReadClip([AudioChunk(frames=chunk.frames.cpu()) for chunk in chunks], hint, clip.seconds)
         for clip, (chunks, hint) in zip(clips, encoded, strict=True)
     ]
 

@@ -3,34 +3,25 @@
 import threading
 from collections import deque
 
-import torch
-
-from ultravox.engine.forward.runner import ModelRunner
-from ultravox.engine.generate.open_batches import open_batch
-from ultravox.model.audio.processor import UltravoxProcessor
+from ultravox.engine.generate.responder import Responder, answering
+from ultravox.engine.generate.rows import Row
 from ultravox.model.audio.waveforms import SAMPLE_RATE
-from ultravox.model.weights.rounded_layers import rounding_once
-from ultravox.serving.hearing import Hearing
 from ultravox.serving.jobs import Job
 
 # Once a pass of the encoder has this much, later requests wait for the next, so that running replies do not stall.
 _SAMPLES_A_PASS = 60 * SAMPLE_RATE
 
 
-class Scheduler:
+class EngineThread:
     """It runs inside a `with` block."""
 
-    def __init__(
-        self, runner: ModelRunner, processor: UltravoxProcessor, max_running: int, context_tokens: int
-    ) -> None:
-        self.batch = open_batch(runner, max_running, context_tokens)
-        self._hear = Hearing(runner, processor, context_tokens)
-        self._runner, self._max_running = runner, max_running
+    def __init__(self, responder: Responder, max_running: int) -> None:
+        self._responder, self.batch, self._max_running = responder, responder.scheduler, max_running
         self._waiting: deque[Job] = deque()
         self._changed, self._is_closed = threading.Condition(), False
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
 
-    def __enter__(self) -> "Scheduler":
+    def __enter__(self) -> "EngineThread":
         self._thread.start()
         return self
 
@@ -62,14 +53,13 @@ class Scheduler:
             while self._waiting and len(jobs) < room and samples < _SAMPLES_A_PASS:
                 if not (job := self._waiting.popleft()).has_left():
                     jobs.append(job)
-                    samples += sum(len(clip.waveform) for clip in job.clips)
+                    samples += sum(len(clip.waveform) for clip in job.request.clips)
         return jobs
 
     def _admit(self, jobs: list[Job]) -> None:
         """If they fail together, each is tried alone."""
         try:
-            heard = self._hear([clip for job in jobs for clip in job.clips])
-            rows = [job.start(heard) for job in jobs]
+            rows = list(map(Row, self._responder.prepare([job.request for job in jobs]), jobs))
         except Exception as error:
             if len(jobs) == 1:
                 return jobs[0].fail(error)
@@ -80,8 +70,8 @@ class Scheduler:
                 self.batch.add(row)
 
     def _run(self) -> None:
-        with torch.no_grad(), rounding_once(self._runner.model.language_model):
+        with answering(self._responder.runner):
             while not self._is_closed:
                 self._admit(self._take())
                 if len(self.batch):
-                    self.batch.advance()
+                    self.batch.step()

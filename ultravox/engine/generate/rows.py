@@ -1,0 +1,43 @@
+"""A reply that is being written."""
+
+from typing import Protocol
+
+import torch
+
+from ultravox.model.request import PreparedRequest
+
+
+class Listener(Protocol):
+    def has_left(self) -> bool: ...
+
+    def hear(self, row: "Row") -> None:
+        """Called after each token. It may set `has_ended`."""
+
+    def fail(self, error: Exception) -> None: ...
+
+
+class Row:
+    """`reply` ends in its stop token, if it reached one. Without a `listener`, a fault is raised to the caller."""
+
+    def __init__(self, request: PreparedRequest, listener: Listener | None = None) -> None:
+        self.request, self.listener, self.has_ended = request, listener, False
+        self.reply: list[int] = []
+        self.computed = 0  # the prompt's tokens that no other row had read
+        self.generator: torch.Generator | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self.has_ended or (self.listener is not None and self.listener.has_left())
+
+    def add(self, token: int) -> None:
+        self.reply.append(token)
+        options = self.request.options
+        self.has_ended = token in options.stop_ids or len(self.reply) == options.max_new_tokens
+        if self.listener:
+            self.listener.hear(self)
+
+    def fail(self, error: Exception) -> None:
+        self.has_ended = True
+        if not self.listener:
+            raise error
+        self.listener.fail(error)

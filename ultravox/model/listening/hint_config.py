@@ -1,0 +1,42 @@
+"""How a model's hints are made and written: `hint_config` in its config.json."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from ultravox.model.input_errors import InputError
+
+HINT_FIELD = "{hint}"
+
+
+@dataclass(frozen=True)
+class HintConfig:
+    """`model` names Whisper a second time, since an export may hold a changed encoder in place of its id.
+
+    The other fields are the training keys of the same names.
+    """
+
+    model: str
+    revision: str | None = None
+    language: str | None = None
+    lowercase: bool = False
+    template: str = f"\nTranscript: {HINT_FIELD}"
+    silence_secs: float = 8.0
+    context: str | None = None
+    mute_if_empty: bool = False
+    trust: float = 0.0
+    beams: int = 1
+    rescorer: str | None = None
+    rescorer_revision: str | None = None
+
+    @classmethod
+    def read(cls, stored: dict[str, Any]) -> "HintConfig":
+        if unknown := stored.keys() - {field.name for field in dataclasses.fields(cls)}:
+            raise InputError(f"The model's hint_config has the unknown key '{min(unknown)}'.")
+        return cls(**stored)
+
+    @property
+    def decoding(self) -> tuple[Any, ...]:
+        """All that Whisper's transcript of a clip depends on."""
+        search = (self.beams, self.rescorer and self.rescorer_revision) if self.beams > 1 else ()
+        return (self.revision, self.language, self.silence_secs, *([self.context] if self.context else []), *search)

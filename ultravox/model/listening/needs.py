@@ -1,0 +1,35 @@
+"""What hints need beside the model's own weights, for the commands that plan a run or export a model."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from ultravox.model.input_errors import InputError
+from ultravox.model.listening.hint_rescorer import rescorer_backbone
+from ultravox.model.network.config import UltravoxConfig
+
+
+def side_modules(model: Any) -> list[nn.Module]:
+    """Without weights: Whisper's decoder, any rescorer, and Whisper's encoder if ours is changed."""
+    if not (hints := model.config.hint_config):
+        return []
+    with torch.device("meta"):
+        whisper = transformers.WhisperModel(model.config.audio_config)
+        rescorers = [rescorer_backbone(hints).build(torch.float32)] if hints.rescorer else []
+    return [whisper.decoder if model.keeps_whispers_encoder else whisper, *rescorers]
+
+
+def side_sources(config: UltravoxConfig) -> dict[str, str]:
+    """The ids or folders that those load from, by their keys in config.json."""
+    hints = config.hint_config
+    named = {"hint_config.model": hints.model, "hint_config.rescorer": hints.rescorer} if hints else {}
+    return {key: source for key, source in named.items() if source}
+
+
+def check_runtime(config: UltravoxConfig, runtime: str) -> None:
+    if config.hint_config:
+        raise InputError(
+            f"{runtime} cannot make the Whisper hints that this model reads. Use --format hf, and `ultravox serve`."
+        )
