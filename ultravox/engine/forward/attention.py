@@ -31,34 +31,25 @@ class Reach:
     block: int | None = None
 
 
-class _Select(torch.autograd.Function):
-    """Its gradient is a gather too. torch's would be a scatter, which adds in no fixed order once compiled."""
+class _Gather(torch.autograd.Function):
+    """Moves tokens into lanes, or back. Its gradient is a gather too, by `way_back`, for the items that were `taken`.
+
+    torch's would be a scatter, which adds in no fixed order once compiled.
+    """
 
     @staticmethod
-    def forward(ctx: Any, items: torch.Tensor, sources: torch.Tensor, slots: torch.Tensor, chosen: torch.Tensor) -> Any:
-        ctx.save_for_backward(slots, chosen)
-        return items[sources]
+    def forward(ctx: Any, items: torch.Tensor, way: torch.Tensor, way_back: torch.Tensor, taken: torch.Tensor) -> Any:
+        ctx.save_for_backward(way_back, taken)
+        return items.flatten(0, -3)[way]
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> Any:
-        slots, chosen = ctx.saved_tensors
-        return upstream.flatten(0, -3)[slots] * chosen[..., None, None], None, None, None
+        way_back, taken = ctx.saved_tensors
+        return upstream.flatten(0, -3)[way_back] * taken[..., None, None], None, None, None
 
 
 def _selected(tokens: torch.Tensor, selection: Selection) -> torch.Tensor:
-    return _Select.apply(tokens, selection.sources, selection.slots, selection.chosen)
-
-
-class _Unselect(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, lanes: torch.Tensor, slots: torch.Tensor, sources: torch.Tensor, filled: torch.Tensor) -> Any:
-        ctx.save_for_backward(sources, filled)
-        return lanes.flatten(0, 1)[slots]
-
-    @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> Any:
-        sources, filled = ctx.saved_tensors
-        return upstream[sources] * filled[..., None, None], None, None, None
+    return _Gather.apply(tokens, selection.sources, selection.slots, selection.chosen)
 
 
 def masked_attention(
@@ -119,7 +110,7 @@ class LaneAttention:
             lanes = _attend_in_blocks(*tensors, self.mask, scale, cap)
         else:
             lanes = masked_attention(*tensors, self.mask, scale, cap, self.explicit)
-        return _Unselect.apply(lanes.transpose(1, 2), self.own.slots, self.own.sources, self.own.filled)
+        return _Gather.apply(lanes.transpose(1, 2), self.own.slots, self.own.sources, self.own.filled)
 
 
 @dataclass(frozen=True)

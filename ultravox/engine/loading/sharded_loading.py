@@ -28,10 +28,8 @@ def _take_packed_layers(
     shards = {}
     for name, linear in quantized_linears(model).items() if is_packed(backbone.quantization) else []:
         # NF4's bytes pose as the model's dtype, because FSDP in older torch releases shards only floats.
-        key, layer = (
-            stored_key(name, linear, stored),
-            packed_layer(linear, backbone.quantization or {}, linear.weight.dtype),
-        )
+        layer = packed_layer(linear, backbone.quantization or {}, linear.weight.dtype)
+        key = stored_key(name, linear, stored)
         for part, tensor in layer.read(stored, key, own_rows(linear.out_features, mesh), device).items():
             shards[f"{name}.{part}"] = tensor
             stored.pop(f"{key}.{part}", None)

@@ -1,5 +1,7 @@
 """Adds LoRA in place, and translates between our tensor names and PEFT's in a checkpoint."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -65,6 +67,18 @@ def add_lora(backbone: nn.Module, lora_config: dict[str, Any], role: str) -> Non
         peft.inject_adapter_in_model(settings, backbone)
     except ValueError as error:
         raise InputError(f"{role}_lora_config.target_modules cannot be used: {first_line(error)}") from error
+
+
+@contextlib.contextmanager
+def as_loaded(layers: list[Any]) -> Iterator[None]:
+    """Turns adapters and rounding off. peft's own switch also flips requires_grad, which FSDP reads once."""
+    for layer in layers:
+        layer._disable_adapters = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False
 
 
 def is_adapter(name: str) -> bool:

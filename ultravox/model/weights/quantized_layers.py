@@ -109,11 +109,9 @@ class NF4Linear(PackedLinear):
             "weight": packed.view(len(weight), weight.shape[1] // 2).view(self.weight.dtype),
             "scales": scales.view(len(weight), self.scales.shape[1]).to(self.scales.dtype),
         }
-        return (
-            tensors
-            if self.bias is None
-            else tensors | {"bias": stored[f"{key}.bias"][rows].to(device, self.bias.dtype)}
-        )
+        if self.bias is not None:
+            tensors["bias"] = stored[f"{key}.bias"][rows].to(device, self.bias.dtype)
+        return tensors
 
     def unpack(self, weight: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         packed, shape = weight.view(torch.uint8).view(-1, 1), (len(scales), scales.shape[1] * self.group_size)

@@ -9,17 +9,15 @@ import torch.nn.functional as F
 from torch import nn
 
 from ultravox.model.input_errors import require
+from ultravox.model.weights.lora_adapters import as_loaded
 from ultravox.model.weights.quantized_layers import SCALE_DTYPE, in_compute_dtype, in_whole_groups, scaled
 
 
 def round_to_integers(weight: torch.Tensor, bits: int, group_size: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Symmetric integers, in rows of whole groups, and each group's scale. The scales follow from the weight alone."""
     torchao = require("torchao.quantization", "Rounding weights to integers", "torchao")
-    weight, block, limits = (
-        in_whole_groups(weight.float(), group_size),
-        (1, group_size),
-        (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1),
-    )
+    weight, block = in_whole_groups(weight.float(), group_size), (1, group_size)
+    limits = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
     scales, zeros = torchao.choose_qparams_affine(
         weight, torchao.MappingType.SYMMETRIC, block, torch.int8, *limits, eps=1e-9, scale_dtype=SCALE_DTYPE
     )
@@ -102,17 +100,9 @@ class RoundedLinear(nn.Module):
         return outputs if bias is None else outputs + bias.to(outputs.dtype)
 
 
-@contextlib.contextmanager
-def left_unrounded(llm: nn.Module) -> Iterator[None]:
-    """For a pass that need not pay for rounding every weight. The layers run as they were loaded."""
-    layers = [part for part in llm.modules() if isinstance(part, RoundedLinear)]
-    for layer in layers:
-        layer._disable_adapters = True
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer._disable_adapters = False
+def left_unrounded(llm: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """For a pass that need not pay for rounding every weight."""
+    return as_loaded([part for part in llm.modules() if isinstance(part, RoundedLinear)])
 
 
 @contextlib.contextmanager

@@ -156,14 +156,9 @@ def plan_cache(
         log.info("Frames are not cached: they need %.3g GB, and cache_max_gb or the disk has less.", frame_bytes / 1e9)
     else:
         config, extractor = root.model.config, maker.processor.audio_processor.to_dict()
-        details: tuple[Any, ...] = (
-            config.audio_latency_block_size,
-            config.audio_model_lora_config,
-            extractor,
-            maker.augmentations,
-        )
-        details += (config.pad_audio_to_30s, [vars(one) for one in maker.augmentations], maker.variants.seed)
-        details += (encodes_with_hints(root), *config.hint_config.decoding) if config.hint_config else ()
+        details = [config.audio_latency_block_size, config.audio_model_lora_config, extractor, maker.augmentations]
+        details += [config.pad_audio_to_30s, [vars(one) for one in maker.augmentations], maker.variants.seed]
+        details += [encodes_with_hints(root), *config.hint_config.decoding] if config.hint_config else []
         encoder = _identity(audio, root, overlay(audio), *details)
     if not (teacher or encoder):
         return None

@@ -5,19 +5,11 @@ import json
 from pathlib import Path
 
 import torch
+from transformers.modeling_utils import str_to_torch_dtype
 
 from ultravox.engine.loading.sharding import whole
 
-_DTYPE_NAMES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.bfloat16: "BF16",
-    torch.float16: "F16",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
+_DTYPE_NAMES = {dtype: name for name, dtype in str_to_torch_dtype.items()}
 
 
 def write_weights(state: dict[str, torch.Tensor], path: Path | None) -> None:

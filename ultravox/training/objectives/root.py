@@ -11,6 +11,7 @@ from torch import nn
 from ultravox.engine.forward.packing import TokenLayout
 from ultravox.engine.forward.runner import ModelRunner, trains
 from ultravox.model.network.composite import UltravoxModel
+from ultravox.model.weights.lora_adapters import as_loaded
 from ultravox.runtime.phases import phase
 from ultravox.training.batching.batches import Collator, MicroBatch
 from ultravox.training.objectives.losses import ChunkedHead, Distillation
@@ -72,15 +73,8 @@ class TrainingRoot(ModelRunner):
 
     @contextlib.contextmanager
     def as_teacher(self) -> Iterator[Any]:
-        # peft's own switch also flips requires_grad, which FSDP reads once.
-        for adapter in self._adapters:
-            adapter._disable_adapters = True
-        try:
-            with torch.no_grad():
-                yield self.model.language_model if self.teacher is None else self.teacher
-        finally:
-            for adapter in self._adapters:
-                adapter._disable_adapters = False
+        with as_loaded(self._adapters), torch.no_grad():
+            yield self.model.language_model if self.teacher is None else self.teacher
 
     def _teacher_head(self, states: torch.Tensor) -> torch.Tensor:
         with self.as_teacher() as teacher:
@@ -115,11 +109,8 @@ class TrainingRoot(ModelRunner):
             states = self.read(llm, batch.student, heard)
         with phase("loss"):
             head = ChunkedHead(self.head(llm), self.head_trains, self.model.config.vocab_size or 1, self.is_compiled)
-            weights, split, losses = (
-                plan.token_weights(self.place(batch.distilled_ends)),
-                batch.cross_entropy_tokens,
-                [],
-            )
+            weights = plan.token_weights(self.place(batch.distilled_ends))
+            split, losses = batch.cross_entropy_tokens, []
             if split:
                 losses.append(head.loss(states[:split], self.place(batch.targets)[:split], weights[:split]))
             if taught:
