@@ -89,7 +89,7 @@ def _time_training(root: TrainingRoot, rows: RandomRows, steps: Any, settings: A
     weights = [weight for weight in root.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, settings.lr, weight_decay=0.0, fused=True)
     collator, timeline = Collator(root.packs_tokens, root.packer, max_tokens=settings.max_batch_tokens), Timeline()
-    runner = StepRunner(ranks, collator)
+    runner = StepRunner(ranks)
     with _batches(root, rows, collator, steps, settings) as batches:
         for batch in batches:
             timeline.add(batch.share.rows, batch.share.audio_seconds, runner.step(root, optimizer, batch).loss)

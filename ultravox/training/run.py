@@ -23,7 +23,7 @@ from ultravox.training.checkpoints.saving import Saver
 from ultravox.training.objectives.warm_start import WarmStart
 from ultravox.training.reporting.ledger import Ledger
 from ultravox.training.reporting.profile import profiled
-from ultravox.training.reporting.reporter import before_and_after, open_reporter
+from ultravox.training.reporting.reporter import Reporter, before_and_after
 from ultravox.training.setup.assembly import load_root
 from ultravox.training.setup.identity import checkpoint_in_load_dir, refuse_changes, settings_text
 from ultravox.training.setup.optimization import training_arguments
@@ -115,7 +115,7 @@ def _open_ledger(
         if ranks.is_first:
             run_folder.mark_started(folder, prepared.identity, settings_text(settings))
             described = {"name": settings.exp_name, "tags": settings.run_tags, "config": dataclasses.asdict(settings)}
-            reporter = stack.enter_context(open_reporter(folder, progress, settings.report_logs_to, described))
+            reporter = stack.enter_context(Reporter(folder, progress, settings.report_logs_to, described))
         yield Ledger(progress, prepared.schedule, skips, reporter)
 
 

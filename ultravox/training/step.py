@@ -11,7 +11,7 @@ from ultravox.engine.loading.sharding import whole
 from ultravox.runtime.hardware import peak_memory_mb
 from ultravox.runtime.phases import phase
 from ultravox.runtime.ranks import Ranks
-from ultravox.training.batching.batches import Collator, RankBatch, Share
+from ultravox.training.batching.batches import RankBatch, Share
 from ultravox.training.objectives.root import PassPlan
 
 
@@ -29,7 +29,6 @@ class StepResult:
 @dataclass(frozen=True)
 class StepRunner:
     ranks: Ranks
-    collator: Collator
     sharded: bool = False
     eot_loss_weight: float = 1.0
     ctc_weight: float = 0.0
@@ -69,7 +68,7 @@ class StepRunner:
         self, root: Any, batch: RankBatch, shares: list[Share], weights: tuple[float, float, float]
     ) -> torch.Tensor:
         """The weighted sums over this rank's tokens, its distilled ends of turn and its CTC labels, with gradients."""
-        total = torch.zeros(3, device=self.ranks.device)
+        total, unwrapped = torch.zeros(3, device=self.ranks.device), getattr(root, "module", root)
         # Under FSDP every rank runs the same modules equally often. One with nothing to do runs a dummy of weight 0.
         count = max(len(share.needs) for share in shares) if self.sharded else max(len(batch.passes), 1)
         for index in range(count):
@@ -80,12 +79,12 @@ class StepRunner:
             plan = PassPlan(token_weight, end_weight, run_encoder, run_teacher, label_weight)
             defer = hasattr(root, "no_sync") and index < count - 1
             with root.no_sync() if defer else contextlib.nullcontext():
-                loss = root(batch.passes[index] if real else self.collator.filler(), plan)
+                loss = root(batch.passes[index] if real else unwrapped.filler(), plan)
                 if loss.requires_grad:
                     with phase("student"):
                         loss.sum().backward()
             total += loss.detach()
-            getattr(root, "module", root).finish_pass()
+            unwrapped.finish_pass()
         return total
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ultravox.data.tokenization import AUDIO_ID, END_OF_TURN, LOSS, NO_LOSS, TokenSequence
+from ultravox.data.tokenization import AUDIO_ID, END_OF_TURN, TokenSequence
 from ultravox.engine.forward.audio_packing import AudioChunk, AudioLayout, AudioPacker
 from ultravox.engine.forward.packing import TokenLayout, pack, pad, shared_prefixes
 from ultravox.training.objectives.alignment import ClipTarget, CtcTargets
@@ -137,10 +137,6 @@ class Collator:
         audio = self.packer.lay_out([chunk for example in usable for chunk in example.chunks])
         too_long = sum(example.has_too_many_tokens for example in examples)
         return WarmBatch(audio, _ctc_targets(usable), too_long, sum(one.audio_seconds for one in usable), skipped)
-
-    def filler(self) -> MicroBatch:
-        """For a rank with nothing to do, which must still join every collective. It is given a weight of zero."""
-        return self.micro_batch([Example(TokenSequence(np.zeros(2, np.int64), np.array([NO_LOSS, LOSS])), [])])
 
     def _tokens(self, examples: list[Example]) -> int:
         rows = [example.student.inputs for example in examples]

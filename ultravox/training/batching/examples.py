@@ -110,6 +110,9 @@ class ExampleMaker:
     cache: FrozenCache | None = None
     notes: NoteDrawer | None = None
 
+    def laying_out(self, **changes: Any) -> "ExampleMaker":
+        return replace(self, collator=replace(self.collator, **changes))
+
     def after_warm_start(self, keeps_ctc: bool, encoder_trains: bool) -> "ExampleMaker":
         """The encoder is frozen in the warm start, so its frames may have been cached for that alone."""
         cache = replace(self.cache, encoder_identity=None) if self.cache and encoder_trains else self.cache

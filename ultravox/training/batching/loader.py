@@ -1,9 +1,10 @@
 """Gives each rank its batches, in step with the other ranks."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ultravox.data.data_set import Row
 from ultravox.data.mix import Mix, evening_moves, row_cost
@@ -48,7 +49,7 @@ class Loader:
             yield self._evened_out(rows) if uneven else rows
 
     def _batches(self, make: Callable[[list[Row]], Batch], mix: Mix, steps: range) -> Generator[Batch, None, None]:
-        maker = _MakeOrRaise(make)
+        maker = functools.partial(_make_or_raise, make)
         with contextlib.closing(prefetch(maker, self._rows(mix, steps), self.workers, self.ranks.device)) as made:
             for _ in steps:
                 with phase("data"):
@@ -67,11 +68,7 @@ class Loader:
         return contextlib.closing(self._batches(make, mix, steps))
 
 
-@dataclass(frozen=True)
-class _MakeOrRaise:
-    make: Callable[[list[Row]], Any]
-
-    def __call__(self, rows: list[Row] | InputError) -> Any:
-        if isinstance(rows, InputError):
-            raise rows
-        return self.make(rows)
+def _make_or_raise(make: Callable[[list[Row]], Batch], rows: list[Row] | InputError) -> Batch:
+    if isinstance(rows, InputError):
+        raise rows
+    return make(rows)

@@ -5,15 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
+from ultravox.data.tokenization import LOSS, NO_LOSS, TokenSequence
 from ultravox.engine.forward.packing import TokenLayout
 from ultravox.engine.forward.runner import ModelRunner, trains
 from ultravox.model.network.composite import UltravoxModel
 from ultravox.model.weights.lora_adapters import as_loaded
 from ultravox.runtime.phases import phase
-from ultravox.training.batching.batches import Collator, MicroBatch
+from ultravox.training.batching.batches import Collator, Example, MicroBatch
 from ultravox.training.objectives.losses import ChunkedHead, Distillation
 
 
@@ -80,10 +82,15 @@ class TrainingRoot(ModelRunner):
         with self.as_teacher() as teacher:
             return self.head(teacher)(states)
 
+    def filler(self) -> MicroBatch:
+        """For a rank with nothing to do, which must still join every collective. It is given a weight of zero."""
+        row = TokenSequence(np.zeros(2, np.int64), np.array([NO_LOSS, LOSS]))
+        return Collator(self.packs_tokens, self.packer).micro_batch([Example(row, [])])
+
     def teach(self, layout: TokenLayout | None) -> torch.Tensor:
         """The teacher's states at each predicting token. With no layout, it reads a dummy."""
         with self.as_teacher() as teacher:
-            return self.read(teacher, layout or Collator(self.packs_tokens, self.packer).filler().student)
+            return self.read(teacher, layout or self.filler().student)
 
     def _taught(self, batch: MicroBatch, plan: PassPlan, stacked: torch.Tensor) -> list[torch.Tensor]:
         taught = [] if batch.cached_teacher is None else [self.place(batch.cached_teacher)]

@@ -4,7 +4,6 @@ import contextlib
 import json
 import re
 import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +27,11 @@ def _comes_before(line: dict[str, float], progress: Progress) -> bool:
     return progress.step > 0 and line["step"] <= progress.step and not is_final_score
 
 
-class Reporter:
+class Reporter(contextlib.AbstractContextManager["Reporter"]):
     """Used on the first rank alone. A resumed run drops later lines, which it will write again."""
 
     def __init__(self, folder: Path, progress: Progress, sinks: list[str], described: dict[str, Any]) -> None:
+        """`described` is the name, tags and config of the W&B run."""
         self.path, step = folder / METRICS_FILE, progress.step
         kept = [line for line in read_lines(self.path) if _comes_before(line, progress)]
         write_atomically(self.path, (json.dumps(line) + "\n" for line in kept))
@@ -74,19 +74,8 @@ class Reporter:
     def flush(self) -> None:
         flush_to_disk(self.path)
 
-    def close(self, exit_code: int) -> None:
+    def __exit__(self, failure: Any, *_: Any) -> None:
         if self.wandb:
-            self.wandb.finish(exit_code=exit_code)
+            self.wandb.finish(exit_code=1 if failure else 0)
         if self.tensorboard:
             self.tensorboard.close()
-
-
-@contextlib.contextmanager
-def open_reporter(folder: Path, progress: Progress, sinks: list[str], described: dict[str, Any]) -> Iterator[Reporter]:
-    """`described` is the name, tags and config of the W&B run, which is marked as failed unless the block ends well."""
-    reporter, exit_code = Reporter(folder, progress, sinks, described), 1
-    try:
-        yield reporter
-        exit_code = 0
-    finally:
-        reporter.close(exit_code)

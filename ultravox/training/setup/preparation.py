@@ -70,12 +70,9 @@ class Preparation:
 def with_padded_rows(prepared: Preparation) -> Preparation:
     """For a root that the self-check took off the packed forward."""
 
-    def padding(holder: Any) -> Any:
-        return dataclasses.replace(holder, collator=dataclasses.replace(holder.collator, packed=False))
-
-    runner, validator = padding(prepared.runner), prepared.validator
-    validator = validator and dataclasses.replace(validator, maker=padding(validator.maker), runner=runner)
-    return dataclasses.replace(prepared, maker=padding(prepared.maker), runner=runner, validator=validator)
+    maker, validator = prepared.maker.laying_out(packed=False), prepared.validator
+    validator = validator and dataclasses.replace(validator, maker=validator.maker.laying_out(packed=False))
+    return dataclasses.replace(prepared, maker=maker, validator=validator)
 
 
 def with_opening(prepared: Preparation) -> Preparation:
@@ -86,8 +83,7 @@ def with_opening(prepared: Preparation) -> Preparation:
             with contextlib.suppress(InputError):  # the step that meets this row reports it
                 rows.append(maker.text_of(row)[1].sequence.inputs)
     opening = tuple(os.path.commonprefix(shared_prefixes(rows)))
-    collator = dataclasses.replace(maker.collator, opening=opening)
-    return dataclasses.replace(prepared, maker=dataclasses.replace(maker, collator=collator))
+    return dataclasses.replace(prepared, maker=maker.laying_out(opening=opening))
 
 
 def quick_check(data_set: DataSet, maker: ExampleMaker, max_share: float) -> None:
@@ -187,7 +183,7 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
     warm = settings.alignment_config if maker.vocabulary else AlignmentSettings()
     sharded = settings.backend == "fsdp" and ranks.size > 1
     weights = (settings.loss_config.eot_loss_weight, warm.weight)
-    runner, validator = StepRunner(ranks, collator, sharded, *weights, settings.max_grad_norm), None
+    runner, validator = StepRunner(ranks, sharded, *weights, settings.max_grad_norm), None
     if val_sets and settings.val_steps:
         plain = ExampleMaker(processor, tokenizer, dataclasses.replace(collator, passes=1), settings.seed)
         validator = Validator(val_sets, plain, runner, settings.val_batch_size or settings.batch_size, loader)
