@@ -10,13 +10,7 @@ from ultravox.data.settings import DatasetArgs, SetChoice, SetEntry
 from ultravox.evaluation.decoding_settings import DecodingSettings
 from ultravox.model.input_errors import InputError
 
-
-def reference_lines(names: list[str]) -> list[str]:
-    return [one_of("eval_references", name, ("whisper", "llm", "cascade")) for name in names]
-
-
-def scored_turns(name: str) -> str:
-    return one_of("eval_turns", name, ("last_assistant", "all_assistant"))
+_REFERENCE_LINES = ("whisper", "llm", "cascade")
 
 
 @dataclass
@@ -33,27 +27,23 @@ class JudgeSettings:
     """More fields for each request to the server. A null removes one, as in '{temperature: null}'."""
 
 
-@dataclass
-class EvaluateSettings(DecodingSettings):
-    """Evaluation keys. A --config_path file may be a training recipe, whose other keys are passed over."""
+@dataclass(kw_only=True)
+class ScoringSettings:
+    """The keys that `train` and `evaluate` share."""
 
-    model: str = ""
-    """A run folder, a checkpoint folder, a Hub id or wandb://entity/project/artifact:version."""
     eval_sets: Sequence[SetChoice] = structured()
-    """The data to score: paths or names of sets."""
-    output_dir: str | None = None
-    """Where results.json, predictions.jsonl and report.html go. Unset: runs/evaluation."""
+    """Data that the model answers and is scored on: paths or names of sets."""
     data_sets: Sequence[SetEntry] = structured()
-    """Named sets, with templates and an eval_config."""
+    """Named sets, with templates over their columns and an eval_config."""
     eval_dataset_args: DatasetArgs = field(default_factory=DatasetArgs)
     eval_augmentations: list[Any] = structured()
-    """Changes to the audio, each a name or '{name, p, ...}'."""
+    """Changes to the audio of eval_sets, each a name or '{name, p, ...}'."""
     eval_batch_size: int = 16
-    """Rows per process at a time."""
+    """Rows per process when generating for eval_sets."""
     eval_max_tokens: int = 256
-    """The longest reply."""
+    """The longest reply generated for eval_sets."""
     eval_temperature: float = 0.0
-    """Sampling temperature. 0 is greedy."""
+    """Sampling temperature for eval_sets. 0 is greedy."""
     eval_references: list[str] = structured()
     """Lines to compare with: whisper (the encoder's own), llm (reading the transcript), cascade (both in turn)."""
     eval_judge: JudgeSettings = field(default_factory=JudgeSettings)
@@ -61,6 +51,24 @@ class EvaluateSettings(DecodingSettings):
     """The turns of a row that are answered and scored: last_assistant or all_assistant."""
     group_by: str | None = None
     """A column of eval_sets. The rows with each of its values are also scored apart."""
+
+    def check_scoring_keys(self) -> None:
+        at_least(1, self, "eval_batch_size", "eval_max_tokens")
+        at_least(0, self, "eval_temperature")
+        at_least(1, self.eval_judge, "max_tokens", prefix="eval_judge.")
+        self.eval_references = [one_of("eval_references", name, _REFERENCE_LINES) for name in self.eval_references]
+        self.eval_turns = one_of("eval_turns", self.eval_turns, ("last_assistant", "all_assistant"))
+        self.eval_dataset_args.check("eval_dataset_args")
+
+
+@dataclass
+class EvaluateSettings(ScoringSettings, DecodingSettings):
+    """Evaluation keys. A --config_path file may be a training recipe, whose other keys are passed over."""
+
+    model: str = ""
+    """A run folder, a checkpoint folder, a Hub id or wandb://entity/project/artifact:version."""
+    output_dir: str | None = None
+    """Where results.json, predictions.jsonl and report.html go. Unset: runs/evaluation."""
     seed: int = 42
     """Seeds sampling and augmentation."""
     data_type: str = "auto"
@@ -79,10 +87,7 @@ class EvaluateSettings(DecodingSettings):
     def check(self) -> None:
         if not (self.model and self.eval_sets):
             raise InputError("Give --model and --eval_sets.")
-        at_least(1, self, "eval_batch_size", "eval_max_tokens", "num_processes")
-        at_least(0, self, "eval_temperature", "seed")
+        at_least(1, self, "num_processes")
+        at_least(0, self, "seed")
         super().check()
-        at_least(1, self.eval_judge, "max_tokens", prefix="eval_judge.")
-        self.eval_references = reference_lines(self.eval_references)
-        self.eval_turns = scored_turns(self.eval_turns)
-        self.eval_dataset_args.check("eval_dataset_args")
+        self.check_scoring_keys()

@@ -24,10 +24,8 @@ class QuantizationSettings:
     """Weights that share a scale. Unset: 64 for nf4, and 32 for qat."""
 
     def check(self) -> None:
-        if (
-            self.mode is None
-            or (mode := one_of("quantization_config.mode", self.mode, ("nf4", "qat", "none"))) == "none"
-        ):
+        mode = "none" if self.mode is None else one_of("quantization_config.mode", self.mode, ("nf4", "qat", "none"))
+        if mode == "none":
             if self.mode is None and (self.bits or self.group_size):
                 raise InputError("quantization_config needs a mode: nf4 or qat.")
             self.mode = self.bits = self.group_size = None

@@ -7,10 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ultravox.cli.layered_settings import structured
-from ultravox.data.settings import (
-    CROSS_ENTROPY,
-    DatasetArgs,
-)
+from ultravox.data.settings import CROSS_ENTROPY, DatasetArgs
 from ultravox.training.setup.feature_settings import (
     AlignmentSettings,
     HintSettings,

@@ -2,19 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from ultravox.cli.layered_settings import structured
 from ultravox.cli.value_checks import at_least, below, one_of
-from ultravox.data.settings import (
-    DISTILLATION,
-    LOSS_MASK_TYPES,
-    DatasetArgs,
-    SetChoice,
-    SetEntry,
-    loss_name,
-)
-from ultravox.evaluation.settings import JudgeSettings, reference_lines, scored_turns
+from ultravox.data.settings import DISTILLATION, LOSS_MASK_TYPES, DatasetArgs, SetChoice, loss_name
+from ultravox.evaluation.settings import ScoringSettings
 from ultravox.model.input_errors import InputError
 from ultravox.training.setup.recipe_settings import RecipeSettings
 
@@ -22,10 +14,11 @@ DATA_TYPES = ("auto", "bfloat16", "float16", "float32")
 
 
 @dataclass
-class TrainSettings(RecipeSettings):
+class TrainSettings(ScoringSettings, RecipeSettings):
     """Training keys. Each is a flag, and a key of a --config_path file."""
 
-    # A resumed run may change those below. Its rows, its batch and its length are compared once they are worked out.
+    # A resumed run may change these and the scoring keys.
+    # Its rows, its batch and its length are compared once they are worked out.
 
     loop_guard_tokens: int | None = None
     """The saved model ends a reply that loops for 16 times this many tokens. Unset: 0 (off), or the loaded model's."""
@@ -39,14 +32,7 @@ class TrainSettings(RecipeSettings):
     """Data to train on: paths or names of sets, or '{name, weight, loss_function}'."""
     val_sets: Sequence[SetChoice] = structured()
     """Data whose loss is measured before the first step, every val_steps and at the end."""
-    eval_sets: Sequence[SetChoice] = structured()
-    """Data that the final model answers and is scored on."""
-    data_sets: Sequence[SetEntry] = structured()
-    """Named sets, with templates over their columns."""
     val_dataset_args: DatasetArgs = field(default_factory=DatasetArgs)
-    eval_dataset_args: DatasetArgs = field(default_factory=DatasetArgs)
-    eval_augmentations: list[Any] = structured()
-    """Changes to the audio of eval_sets."""
     max_skipped_share: float = 0.1
     """Stop when more than this share of the rows cannot be used."""
     num_workers: int | None = None
@@ -68,19 +54,6 @@ class TrainSettings(RecipeSettings):
     """Passes over the training data."""
     val_batch_size: int | None = None
     """Rows per process in validation. Unset: batch_size."""
-    eval_batch_size: int = 16
-    """Rows per process when generating for eval_sets."""
-    eval_max_tokens: int = 256
-    """The longest reply generated for eval_sets."""
-    eval_temperature: float = 0.0
-    """Sampling temperature for eval_sets. 0 is greedy."""
-    eval_references: list[str] = structured()
-    """Lines to compare with: whisper (the encoder's own), llm (reading the transcript), cascade (both in turn)."""
-    eval_judge: JudgeSettings = field(default_factory=JudgeSettings)
-    eval_turns: str = "last_assistant"
-    """The turns of a row that are answered and scored: last_assistant or all_assistant."""
-    group_by: str | None = None
-    """A column of eval_sets. The rows with each of its values are also scored apart."""
     use_fsdp: bool = False
     """Shard the model over the processes; the same as --backend fsdp."""
     backend: str = "auto"
@@ -146,6 +119,7 @@ class TrainSettings(RecipeSettings):
         """Refuse what cannot work, and give each choice its one spelling."""
         self._check_choices()
         self._check_numbers()
+        self.check_scoring_keys()
         if self.use_fsdp and self.backend not in ("auto", "fsdp"):
             raise InputError(f"use_fsdp contradicts backend '{self.backend}'. Set only one.")
         self.backend = "fsdp" if self.use_fsdp else self.backend
@@ -186,37 +160,31 @@ class TrainSettings(RecipeSettings):
         self.report_logs_to = [sink for sink in sinks if sink != "none"]
         if self.log_model_artifact and "wandb" not in self.report_logs_to:
             raise InputError("log_model_artifact needs wandb in report_logs_to.")
-        self.eval_references = reference_lines(self.eval_references)
-        self.eval_turns = scored_turns(self.eval_turns)
         for choice in (*self.train_sets, *self.val_sets, *self.eval_sets):
             choice.check()
 
     def _check_numbers(self) -> None:
-        at_least(1, self, "batch_size", "grad_accum_steps", "val_batch_size", "eval_batch_size", "eval_max_tokens")
+        at_least(1, self, "batch_size", "grad_accum_steps", "val_batch_size", "num_processes", "fsdp_shard_size")
         at_least(1, self, "stack_factor", "audio_latency_block_size", "max_response_tokens", "max_batch_tokens")
-        at_least(1, self, "num_processes", "fsdp_shard_size")
-        at_least(0, self, "lr", "lr_warmup_steps", "weight_decay", "max_grad_norm", "seed", "eval_temperature")
-        at_least(0, self, "val_steps", "save_steps", "logging_steps", "save_total_limit", "num_workers")
-        at_least(0, self, "profile_steps", "num_projector_layers", "ctc_guide")
+        at_least(0, self, "lr", "lr_warmup_steps", "weight_decay", "max_grad_norm", "seed")
+        at_least(0, self, "val_steps", "save_steps", "logging_steps", "save_total_limit", "profile_steps")
+        at_least(0, self, "num_projector_layers", "ctc_guide", "loop_guard_tokens")
+        at_least(0, self, "num_workers", "max_skipped_share", "cache_max_gb")
+        at_least(0, self, "max_dropped_frames", "frame_dropout", "augmentation_variants", "text_only_share")
         below(2**32, self, "seed")  # the Trainer seeds NumPy with it
-        at_least(
-            0, self, "max_dropped_frames", "frame_dropout", "loop_guard_tokens", "max_skipped_share", "cache_max_gb"
-        )
         if max(self.frame_dropout, self.alignment_config.frame_dropout) >= 1:
             raise InputError("frame_dropout must be below 1.")
-        at_least(0, self, "augmentation_variants", "text_only_share")
         if self.text_only_share >= 1:
             raise InputError("text_only_share must be below 1.")
         if self.text_only_share and not self.text_model_lora_config.trains:
             raise InputError("text_only_share teaches only the LLM, which is frozen. Set text_model_lora_config.r.")
-        at_least(1, self.eval_judge, "max_tokens", prefix="eval_judge.")
         at_least(-1, self, "max_steps")
         at_least(2, self, "projector_hidden_size")
         at_least(0, self.loss_config, "eot_loss_weight", prefix="loss_config.")
         at_least(1e-3, self.loss_config, "kl_temperature", prefix="loss_config.")
         for key in ("text_model_lora_config", "audio_model_lora_config"):
             at_least(0, getattr(self, key), "r", prefix=f"{key}.")
-        for key in ("train_dataset_args", "val_dataset_args", "eval_dataset_args"):
+        for key in ("train_dataset_args", "val_dataset_args"):
             getattr(self, key).check(key)
         for key in ("val_steps", "save_steps", "logging_steps", "lr_warmup_steps"):
             if getattr(self, key) > 1 and getattr(self, key) % 1:
