@@ -1,5 +1,6 @@
 """A scenario on real backbones and data, given by the keys of `train`."""
 
+import copy
 import dataclasses
 import json
 import tempfile
@@ -7,27 +8,33 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
+from torch.distributed.device_mesh import DeviceMesh
 
 from ultravox.benchmark.baseline import BaselineRoot, time_baseline
 from ultravox.benchmark.dispatch_counts import counted_step
-from ultravox.benchmark.stock_qlora import stock_qlora_root
 from ultravox.benchmark.timeline import Timeline, figures, operations_per_row
 from ultravox.cli.layered_settings import over_files
 from ultravox.cli.typed_values import convert
 from ultravox.engine.forward.runner import audio_packer
-from ultravox.engine.loading.sharding import build_mesh
+from ultravox.engine.loading.sharding import build_mesh, shard
 from ultravox.model.input_errors import InputError
+from ultravox.model.network.composite import UltravoxModel
+from ultravox.model.weights.backbones import backbones_of
 from ultravox.model.weights.quantized_layers import NF4, QAT
 from ultravox.runs.history import METRICS_FILE
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.batching.batches import Collator
 from ultravox.training.run import train
-from ultravox.training.setup.assembly import assemble
+from ultravox.training.setup.assembly import assemble, set_starting_values
+from ultravox.training.setup.model_setup import ModelSetup
 from ultravox.training.setup.model_sizes import empty_model
 from ultravox.training.setup.original_keys import in_our_keys
 from ultravox.training.setup.preparation import Preparation, join, prepare
 from ultravox.training.setup.settings import TrainSettings
 from ultravox.training.setup.trainable import mark_trainable
+
+_STOCK_GROUP_SIZE = 64
 
 
 def _time_fast(settings: TrainSettings, ranks: Ranks) -> tuple[Timeline, bool]:
@@ -43,6 +50,36 @@ def _time_fast(settings: TrainSettings, ranks: Ranks) -> tuple[Timeline, bool]:
     return Timeline([line for line in lines if "loss" in line]), cached
 
 
+def _stock_qlora_root(
+    settings: TrainSettings, setup: ModelSetup, device: torch.device, mesh: DeviceMesh | None
+) -> BaselineRoot:
+    """Hugging Face's FSDP-QLoRA recipe: transformers loads the LLM in bitsandbytes, and peft adapts it.
+
+    Scales are not quantized a second time, and new weights start as ours do, so that the losses can be compared.
+    """
+    if setup.load_dir or setup.teacher or settings.quantization_config.group_size != _STOCK_GROUP_SIZE:
+        raise InputError("The QLoRA baseline takes no model_load_dir, teacher_model or group_size.")
+    config = copy.deepcopy(setup.config)
+    config.text_model_quantization = None
+    dtype: Any = config.dtype
+    four_bits = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, bnb_4bit_quant_storage=dtype
+    )
+    audio, text = backbones_of(config)
+    options: dict[str, Any] = {"device_map": {"": device}, "use_kernels": False}
+    llm = text.load(dtype, quantization_config=four_bits, **options)
+    model = UltravoxModel(config, audio.load(dtype, **options), llm)
+    model.multi_modal_projector.to(device)
+    mark_trainable(model, settings)
+    root = BaselineRoot(model, temperature=settings.loss_config.kl_temperature)
+    if settings.gradient_checkpointing:
+        root.recompute_layers()
+    if mesh is not None:
+        shard(root, mesh)
+    set_starting_values(root, {}, settings.seed)
+    return root
+
+
 def _time_plain(settings: TrainSettings, prepared: Preparation, ranks: Ranks) -> Timeline:
     mix = prepared.mix
     if mix is None or settings.grad_accum_steps > 1 or len({data_set.loss_function for data_set in mix.sets}) > 1:
@@ -52,7 +89,7 @@ def _time_plain(settings: TrainSettings, prepared: Preparation, ranks: Ranks) ->
     if (mode := settings.quantization_config.mode) == QAT or settings.hint_config.enabled:
         raise InputError(f"bench has no baseline for {QAT if mode == QAT else 'hints'}. Use path: fast.")
     root: Any = (
-        stock_qlora_root(settings, prepared.setup, ranks.device, mesh)
+        _stock_qlora_root(settings, prepared.setup, ranks.device, mesh)
         if mode == NF4
         else assemble(settings, prepared.setup, ranks.device, mesh, BaselineRoot)[0]
     )

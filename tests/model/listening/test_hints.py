@@ -31,9 +31,9 @@ from ultravox.model.steering.protocol import steered
 from ultravox.model.steering.trust import HintTrust
 from ultravox.training.batching.drawn_notes import NoteDrawer, WordPool
 from ultravox.training.setup.feature_settings import HintSettings, HotWordSettings
+from ultravox.training.setup.hint_setup import tool_terms
 from ultravox.training.setup.identity import refuse_changes
 from ultravox.training.setup.model_setup import set_up_model
-from ultravox.training.setup.tool_terms import tool_terms
 
 HINTED = {"audio_model": WHISPER, "hint_config": {"enabled": True, "lowercase": True, "silence_secs": 3}}
 SHORT = {"batch_size": 2, "max_steps": 3}

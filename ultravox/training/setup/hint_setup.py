@@ -2,9 +2,12 @@
 
 import dataclasses
 import logging
+from collections.abc import Iterator
+from typing import Any
 
 from ultravox.engine.forward.llm_families import packed_family
 from ultravox.evaluation.references.transcriber import whisper_language
+from ultravox.model.chat.messages import Tool
 from ultravox.model.input_errors import InputError
 from ultravox.model.listening.hint_config import HintConfig
 from ultravox.model.listening.hint_decoder import read_whisper_settings
@@ -14,7 +17,6 @@ from ultravox.model.network.config import UltravoxConfig
 from ultravox.model.network.encoders import WHISPER
 from ultravox.model.weights.model_files import current_revision, portable_id
 from ultravox.training.setup.feature_settings import HintSettings
-from ultravox.training.setup.tool_terms import tool_terms
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +58,27 @@ def set_up_hints(wanted: HintSettings, config: UltravoxConfig) -> None:
             )
 
 
+def _enum_texts(schema: Any) -> Iterator[str]:
+    if isinstance(schema, dict):
+        values = schema.get("enum")
+        yield from (value for value in values if isinstance(value, str)) if isinstance(values, list) else []
+    for part in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else []:
+        yield from _enum_texts(part)
+
+
+def tool_terms(tools: list[Tool], most: int) -> list[str]:
+    """Up to `most` of the values, in which each word of them all occurs. Those that add most for their size lead."""
+    values = [value.replace("_", " ").split() for value in dict.fromkeys(_enum_texts(tools))]
+    unseen, chosen = {word for value in values for word in value}, list[str]()
+    while unseen and len(chosen) < most:
+        best = max(values, key=lambda value: len(unseen.intersection(value)) / (len(value) + 1))
+        chosen.append(" ".join(best))
+        unseen.difference_update(best)
+    return chosen
+
+
 def fill_in_context(config: UltravoxConfig) -> None:
-    """For `context: tools`, once the model has the tools of its training rows."""
+    """For `context: tools`, once the model has the tools of its training rows. Whisper learns their spelling."""
     if not config.hint_config or config.hint_config.context != _FROM_TOOLS:
         return
     terms = tool_terms(config.default_tools or [], MAX_HOT_WORDS)

@@ -25,6 +25,7 @@ from ultravox.engine.kernels.compile_policy import Work, choose_compiling
 from ultravox.evaluation.metrics.judge import with_judge
 from ultravox.evaluation.scoring import check_scoring
 from ultravox.model.input_errors import InputError, require
+from ultravox.model.network.encoders import FRAMES_PER_SECOND
 from ultravox.model.weights.model_files import current_revision
 from ultravox.runtime.hardware import choose_device, choose_dtype, tune_allocator
 from ultravox.runtime.ranks import Ranks, join_ranks
@@ -42,7 +43,6 @@ from ultravox.training.setup.model_setup import ModelSetup, set_up_model, set_up
 from ultravox.training.setup.optimization import check_schedule
 from ultravox.training.setup.schedule import Schedule, interval
 from ultravox.training.setup.settings import TrainSettings
-from ultravox.training.setup.workload import training_work
 from ultravox.training.setup.xla_backend import check_for_xla, join_xla
 from ultravox.training.step import StepRunner
 
@@ -50,6 +50,7 @@ log = logging.getLogger(__name__)
 
 _QUICK_CHECK_ROWS = 200
 _OPENING_ROWS = 32
+_WORK_ROWS = 16
 _MAX_WORKERS = 4
 
 
@@ -65,6 +66,20 @@ class Preparation:
     validator: Validator | None
     eval_sets: list[DataSet]
     identity: dict[str, Any]
+
+
+def _training_work(mix: Mix, maker: ExampleMaker, steps: int, rank_count: int) -> Work:
+    """One rank's work in all the steps, for `torch_compile: auto`, from a sample's text and audio headers."""
+    lengths = []
+    for row in (row for data_set in mix.sets for row in data_set.sample(-(-_WORK_ROWS // len(mix.sets)))):
+        with contextlib.suppress(InputError):  # the step that meets this row reports it
+            conversation, chat, _ = maker.text_of(row)
+            frames = FRAMES_PER_SECOND * sum(clip.stated_seconds() or 0 for clip in conversation.clips)
+            after_prompt = len(chat.sequence.ids) - chat.sequence.ids.argmin() * bool(conversation.clips)
+            lengths.append(after_prompt + frames / maker.processor.config.stack_factor)
+    tokens = steps * mix.global_batch / rank_count * sum(lengths) / max(len(lengths), 1)
+    # The backward pass is as much again.
+    return Work(tokens=2 * tokens, passes=2 * steps * maker.collator.passes)
 
 
 def with_padded_rows(prepared: Preparation) -> Preparation:
@@ -172,7 +187,7 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
         seed = settings.seed if order.shuffle_seed is None else order.shuffle_seed
         mix = Mix(train_sets, global_batch, seed, shuffle=order.shuffle is not False)
         steps = settings.max_steps if settings.max_steps > 0 else math.ceil(settings.num_epochs * mix.steps_per_epoch)
-    work = training_work(mix, maker, steps, ranks.size) if mix and settings.torch_compile is None else Work(0, 0)
+    work = _training_work(mix, maker, steps, ranks.size) if mix and settings.torch_compile is None else Work(0, 0)
     cache_folder = cache_folder_of(settings.cache_dir)
     settings.torch_compile = choose_compiling(settings.torch_compile, setup.config, work, ranks, cache_folder)
     workers = settings.num_workers
