@@ -19,6 +19,7 @@ from ultravox.cli.typed_values import convert
 from ultravox.engine.forward.runner import audio_packer
 from ultravox.engine.loading.sharding import build_mesh, shard
 from ultravox.model.input_errors import InputError
+from ultravox.model.listening.needs import check_runtime
 from ultravox.model.network.composite import UltravoxModel
 from ultravox.model.weights.backbones import backbones_of
 from ultravox.model.weights.quantized_layers import NF4, QAT
@@ -86,8 +87,9 @@ def _time_plain(settings: TrainSettings, prepared: Preparation, ranks: Ranks) ->
         raise InputError("The baseline trains with one loss and no accumulation.")
     sharded = settings.backend == "fsdp" and ranks.size > 1
     mesh = build_mesh(ranks, settings.fsdp_shard_size) if sharded else None
-    if (mode := settings.quantization_config.mode) == QAT or settings.hint_config.enabled:
-        raise InputError(f"bench has no baseline for {QAT if mode == QAT else 'hints'}. Use path: fast.")
+    if (mode := settings.quantization_config.mode) == QAT:
+        raise InputError("bench has no baseline for qat. Use path: fast.")
+    check_runtime(prepared.setup.config, "bench's baseline", "Use path: fast.")
     root: Any = (
         _stock_qlora_root(settings, prepared.setup, ranks.device, mesh)
         if mode == NF4

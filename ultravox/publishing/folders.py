@@ -22,7 +22,7 @@ def check_plain_whisper(config: UltravoxConfig, runtime: str) -> None:
         raise InputError(f"{runtime} runs only Whisper encoders, and this model has a {kind} one. Use --format hf.")
     if config.audio_latency_block_size is not None:
         raise InputError(f"{runtime} would ignore this model's audio_latency_block_size. Use --format hf.")
-    check_runtime(config, runtime)
+    check_runtime(config, runtime, "Use --format hf, and `ultravox serve`.")
 
 
 def store_whole(model: UltravoxModel, role: str) -> None:

@@ -26,7 +26,7 @@ def folders(family):
 def packed_logits(runner, rows, heard=None):
     llm = runner.model.language_model
     sequences = [TokenSequence(np.append(row, 0), np.int8([0] + [LOSS] * len(row))) for row in rows]
-    return runner.head(llm)(runner.read(llm, pack(sequences, shared_prefixes(list(rows)))[0], heard))
+    return runner.head(llm)(runner.read(llm, pack(sequences, shared_prefixes(list(rows))), heard))
 
 
 @pytest.mark.parametrize("family", [*tiny_models.LLM_OPTIONS, *MULTIMODAL])

@@ -27,7 +27,7 @@ def examples(draw):
 @given(st.lists(examples(), min_size=1, max_size=7), st.booleans(), st.sampled_from([None, 3]))
 def test_each_predicting_token_sees_exactly_its_own_row(batch, fixed_shapes, window):
     rows = [example.student for example in batch]
-    layout, _ = pack(rows, shared_prefixes([row.inputs for row in rows]), fixed_shapes)
+    layout = pack(rows, shared_prefixes([row.inputs for row in rows]), fixed_shapes)
     ids, ragged = layout.ids[0].numpy().copy(), layout.segments.ragged
     ids[layout.audio_at] = AUDIO_ID
     assert len(ids) % (16 if fixed_shapes else 1) == 0

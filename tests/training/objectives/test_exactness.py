@@ -68,9 +68,9 @@ def openings(monkeypatch):
     counts = []
 
     def recorded(*arguments):
-        layout, rows = pack(*arguments)
+        layout = pack(*arguments)
         counts.append(len(layout.opening))
-        return layout, rows
+        return layout
 
     monkeypatch.setattr(batches, "pack", recorded)
     return counts

@@ -63,8 +63,8 @@ def pack(
     prefixes: list[tuple[int, ...]],
     fixed_shapes: bool = False,
     opening: tuple[int, ...] = (),
-) -> tuple[TokenLayout, list[Segment]]:
-    """The layout, and each row's segment in it. `opening` is left out if it is all that the rows share."""
+) -> TokenLayout:
+    """`opening` is left out if it is all that the rows share."""
     if opening and all(_only_shares(opening, *pair) for pair in zip(sequences, prefixes, strict=True)):
         sequences = [TokenSequence(row.ids[len(opening) :], row.marks[len(opening) :]) for row in sequences]
         prefixes = [()] * len(sequences)
@@ -93,7 +93,7 @@ def pack(
         wanted = np.append(wanted, np.setdiff1d(np.arange(len(ids)), wanted))[: fixed_size(len(wanted))]
     attends = lay_out_segments(segments, len(ids), None if opening else len(segments) - len(rows), len(opening))
     layout = _layout(ids[None], positions[None] + len(opening), predict_at)
-    return replace(layout, segments=attends, wanted=torch.from_numpy(wanted), opening=opening), rows
+    return replace(layout, segments=attends, wanted=torch.from_numpy(wanted), opening=opening)
 
 
 def pad(sequences: list[TokenSequence]) -> TokenLayout:

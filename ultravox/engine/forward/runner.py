@@ -159,7 +159,7 @@ class ModelRunner(nn.Module):
     def _read_opening(self, llm: Any, ids: tuple[int, ...]) -> list[torch.Tensor]:
         """Each layer's keys and values. They are read alone, so that a resumed run has the same bits."""
         if ids not in self._openings:
-            layout, tokens = self.place(pack([to_continue(np.array(ids))], [()])[0]), len(ids)
+            layout, tokens = self.place(pack([to_continue(np.array(ids))], [()])), len(ids)
             kept = [
                 torch.zeros(2, opening_keys(tokens), *shape, dtype=self.model.dtype) for shape in self.key_shapes(llm)
             ]

@@ -86,7 +86,7 @@ class _Comparison:
 
     def packed(self) -> torch.Tensor:
         prefixes = [tuple(sequence.ids[:_PREFIX].tolist()) for sequence in self.sequences]
-        return self.runner.head(self.llm)(self.runner.read(self.llm, pack(self.sequences, prefixes)[0])).float()
+        return self.runner.head(self.llm)(self.runner.read(self.llm, pack(self.sequences, prefixes))).float()
 
     def _gap(self, logits: torch.Tensor) -> float:
         """As a share of the logits' spread. The median, as rounding may send one token to another expert."""

@@ -28,8 +28,6 @@ def side_sources(config: UltravoxConfig) -> dict[str, str]:
     return {key: source for key, source in named.items() if source}
 
 
-def check_runtime(config: UltravoxConfig, runtime: str) -> None:
+def check_runtime(config: UltravoxConfig, runtime: str, remedy: str) -> None:
     if config.hint_config:
-        raise InputError(
-            f"{runtime} cannot make the Whisper hints that this model reads. Use --format hf, and `ultravox serve`."
-        )
+        raise InputError(f"{runtime} cannot make the Whisper hints that this model reads. {remedy}")

@@ -105,7 +105,7 @@ class Collator:
         if not self.packed:
             return pad(sequences)
         prefixes = shared_prefixes(prompts or [row.inputs for row in sequences])
-        return pack(sequences, prefixes, self.packer.fixed_shapes, self.opening)[0]
+        return pack(sequences, prefixes, self.packer.fixed_shapes, self.opening)
 
     def lay_out_teacher(self, examples: list[Example]) -> TokenLayout:
         rows = [example.teacher for example in examples if example.teacher is not None]
