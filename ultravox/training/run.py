@@ -7,6 +7,7 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
+from ultravox.data.opening import cache_folder_of
 from ultravox.data.skip_log import SkipLog
 from ultravox.evaluation.run import score_model
 from ultravox.evaluation.settings import EvaluateSettings
@@ -62,7 +63,7 @@ def train(settings: TrainSettings, ranks: Ranks) -> None:
         # Compute what is frozen, once.
         if mix and steps:
             warm_rows = prepared.warm_steps * settings.alignment_config.batch_size
-            wish = CacheWish(settings.cache_dir, settings.cache_max_gb, mix, steps, warm_rows)
+            wish = CacheWish(cache_folder_of(settings.cache_dir), settings.cache_max_gb, mix, steps, warm_rows)
             plan = ranks.on_first(lambda: plan_cache(wish, maker, root, loaded, prepared.setup.teacher))
             maker = fill_cache(plan, mix, root, maker, prepared.loader, stop)
 

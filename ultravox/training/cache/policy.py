@@ -14,7 +14,6 @@ import transformers
 
 from ultravox.data.data_set import DataSet
 from ultravox.data.mix import Mix
-from ultravox.data.opening import cache_folder_of
 from ultravox.data.settings import DISTILLATION
 from ultravox.engine.forward.listening import encodes_with_hints
 from ultravox.engine.forward.runner import ModelRunner
@@ -38,7 +37,7 @@ _SAMPLED_ROWS = 32
 class CacheWish:
     """Where a run may cache and how much, and how often it will read its rows. `steps` are those that are left."""
 
-    cache_dir: str | None
+    folder: Path
     max_gb: float
     mix: Mix
     steps: range
@@ -110,7 +109,7 @@ def plan_cache(
         return None
     if not (sets := _repeated_sets(mix, wish.steps.stop + warm_rows // mix.global_batch)):
         return None
-    folder = cache_folder_of(wish.cache_dir) / "frozen"
+    folder = wish.folder / "frozen"
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
