@@ -111,13 +111,17 @@ class Family:
         clips = ["a.wav"] * json.dumps(messages).count("one <|audio|>")
         return read_conversation(Record({"audio": clips, "messages": messages, "tools": tools}, "", 1), SetEntry("set"))
 
-    def trained(self, messages, tools=None, mask="last_assistant"):
-        return ChatTokenizer(self.chat, mask)(self.conversation(messages, tools)).sequence
+    def trained(self, messages, tools=None, mask=None):
+        """With no mask, the last reply alone is under loss."""
+        conversation = self.conversation(messages, tools)
+        for turn in [] if mask else conversation.turns:
+            turn["weight"] = 0
+        return ChatTokenizer(self.chat, mask or "last_assistant")(conversation).sequence
 
     def text(self, ids):
         return self.chat.tokenizer.decode([token for token in ids if token >= 0])
 
-    def learnt(self, messages, tools=None, mask="last_assistant"):
+    def learnt(self, messages, tools=None, mask=None):
         sequence = self.trained(messages, tools, mask)
         return sequence.ids[sequence.targets].tolist()
 

@@ -5,11 +5,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import tiny_models
+from tests.data.opened import conversations
+from tests.recordings import spoken_rows, write_rows
+from ultravox import api
 from ultravox.data.conversations import read_conversation
 from ultravox.data.settings import SetEntry
 from ultravox.data.sources.records import Record
 from ultravox.data.tokenization import END_OF_TURN, ChatTokenizer
 from ultravox.model.chat.chat_text import AUDIO_ID, ChatText
+from ultravox.model.input_errors import InputError
 
 TALK = [
     {"role": "user", "content": "one"},
@@ -61,6 +65,26 @@ def test_a_cut_reply_has_no_end_of_turn(limit, wanted):
     assert chat.reply_was_cut == (END_OF_TURN not in chat.sequence.marks) == (limit == 1)
 
 
+@pytest.mark.parametrize("limit", [None, 50])
+def test_a_reply_that_respond_cut_has_no_end_of_turn_even_once_packed(limit, tmp_path):
+    rows = [row | {"response": "go up"} for row in spoken_rows(tmp_path, 2)]
+    rows[0]["response_was_cut"] = True
+    packed = api.pack(input=write_rows(tmp_path / "a.jsonl", rows), output=tmp_path / "packed")
+    tokenizer = ChatTokenizer(ChatText(tiny_models.tokenizer()), max_reply_tokens=limit)
+    cut, whole = (tokenizer(row).sequence for row in conversations(packed))
+    assert (under_loss(cut), under_loss(whole)) == ("go up", "go up<|im_end|>")
+    assert END_OF_TURN not in cut.marks
+
+
+def test_the_mark_of_a_cut_is_for_the_last_reply_alone():
+    unlearnt = {"messages": [*TALK[:3], TALK[3] | {"weight": 0}], "response_was_cut": True}
+    assert under_loss(tokenized(unlearnt).sequence) == "yes<|im_end|>"
+    assert under_loss(tokenized({"response_was_cut": True}).sequence) == "two<|im_end|>"
+    assert under_loss(tokenized({"response": "go", "response_was_cut": "FALSE"}).sequence) == "go<|im_end|>"
+    with pytest.raises(InputError, match="before its answer began"):
+        tokenized({"response": "", "response_was_cut": True})
+
+
 @settings(max_examples=50, derandomize=True, deadline=None)
 @given(
     st.lists(
@@ -96,6 +120,17 @@ def test_tools_are_shown_and_a_tool_call_is_learnt():
         {"messages": [TALK[2], CALL, {"role": "tool", "content": "one"}, TALK[3]]}, loss_mask_type="all_assistant"
     )
     assert under_loss(answered.sequence).endswith("</call><|im_end|>left right<|im_end|>")
+
+
+def test_a_call_before_the_last_reply_is_learnt_by_default_unless_its_weight_is_0():
+    def learnt(call):
+        messages = [*TALK[:3], call, {"role": "tool", "content": "one"}, TALK[3]]
+        chat = tokenized({"messages": messages, "tools": TOOLS})
+        assert under_loss(chat.with_transcripts()) == under_loss(chat.sequence)
+        return under_loss(chat.sequence)
+
+    assert learnt(CALL) == '<call>{"name": "go", "arguments": {"to": 1}}</call><|im_end|>left right<|im_end|>'
+    assert learnt(CALL | {"weight": 0}) == "left right<|im_end|>"
 
 
 def test_a_template_that_drops_tool_calls_gets_ours(log):

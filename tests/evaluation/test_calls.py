@@ -94,7 +94,7 @@ def test_a_way_of_asking_that_most_rows_do_not_share_is_no_default(call_rows, tm
     run = runs.train(tmp_path / "run", write_rows(tmp_path / "rows.jsonl", [call_rows[2], *others]), max_steps=1)
     config = json.loads((run / "config.json").read_text())
     assert (config["default_prompt"], config["default_tools"]) == (None, None)
-    assert "no default_prompt" in log.text and "Set loss_mask_type to all_assistant" in log.text
+    assert "no default_prompt" in log.text
 
 
 def test_every_turn_is_scored_on_its_calls_with_no_configuration(model, folder, tmp_path):
@@ -165,7 +165,7 @@ def test_with_thinking_on_only_the_answer_is_scored(tmp_path):
     manifest, everything = write_rows(tmp_path / "rows.jsonl", rows), {"unfreeze_layers": [".*"]}
     typed = {"name": manifest, "text_only": True}
     run = runs.train(tmp_path / "run", typed, **keys, max_steps=40, text_model_lora_config=everything)
-    (row,) = predicted(run, manifest, tmp_path, *LONG)
+    (row,) = predicted(run, json.dumps(typed), tmp_path, *LONG)
     assert (row["reference"], row["prediction"], row["message"]["reasoning_content"]) == ("up", "up", "left right")
     assert results_in(tmp_path)["wer"] == 0
 

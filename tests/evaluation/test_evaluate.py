@@ -79,7 +79,7 @@ def test_a_row_that_ends_in_a_tool_call_has_the_call_as_its_reference(overfitted
     call = {"type": "function", "function": {"name": "go", "arguments": '{"to": "up"}'}}
     messages = [{"role": "user", "content": "go"}, {"role": "assistant", "tool_calls": [call]}]
     entry = {"name": "calls", "path": write_rows(tmp_path / "rows.jsonl", [{"messages": messages}])}
-    entry["eval_config"] = {"metric": "tool_call_match"}
+    entry |= {"eval_config": {"metric": "tool_call_match"}, "text_only": True}
     (row,) = predicted(overfitted[0], "calls", tmp_path, "--data_sets", json.dumps(entry))
     assert json.loads(row["reference"]) == [{"name": "go", "arguments": {"to": "up"}}]
 

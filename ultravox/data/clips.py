@@ -15,7 +15,7 @@ from ultravox.model.audio.audio_files import (
     check_header,
     describe,
     known_seconds,
-    open_audio,
+    open_track,
     signature,
 )
 from ultravox.model.audio.waveforms import SAMPLE_RATE, read_audio
@@ -58,25 +58,26 @@ class Clip:
     start: float = 0.0
     end: float | None = None
     channel: int | None = None
+    track: int | None = None
 
     def read(self, max_seconds: float) -> np.ndarray:
         refuse_truncated(self.file)
-        samples = read_audio(self.file, self.start, self.end, self.channel, max_seconds)
+        samples = read_audio(self.file, self.start, self.end, self.channel, max_seconds, self.track)
         if len(samples) < _SHORTEST_SAMPLES:
             raise InputError(f"{describe(self.file)} gives a clip of under 10 ms, which is too short to hear.")
         return samples
 
     def stated_seconds(self) -> float | None:
         """The length, with nothing decoded."""
-        with open_audio(self.file) as container:
-            end = self.end or known_seconds(container, self.file)
+        with open_track(self.file, self.track) as stream:
+            end = self.end or known_seconds(stream, self.file)
         return None if end is None else end - self.start
 
     def check_header(self, max_seconds: float) -> None:
         """Raises InputError for what can be known to be wrong with nothing decoded."""
         refuse_truncated(self.file)
-        with open_audio(self.file) as container:
-            check_header(container, self.file, (self.start, self.end), self.channel, max_seconds)
+        with open_track(self.file, self.track) as stream:
+            check_header(stream, self.file, (self.start, self.end), self.channel, max_seconds)
 
     def digest(self) -> str:
         """Names the sound itself: the same for a copy, and different once the file is overwritten."""
@@ -90,4 +91,4 @@ class Clip:
                 raise InputError(f"The audio file {self.file} does not exist.") from error
             except OSError as error:
                 raise InputError(f"The audio file {self.file} cannot be read: {error.strerror}.") from error
-        return f"{content}:{self.start}:{self.end}:{self.channel}"
+        return f"{content}:{self.start}:{self.end}:{self.channel}" + (f":{self.track}" if self.track else "")

@@ -9,7 +9,7 @@ from ultravox.data.layouts.columns import Columns, standard_columns
 from ultravox.data.layouts.foreign_turns import MARKER, MarkerWithoutClip
 from ultravox.data.layouts.templates import render_template
 from ultravox.data.settings import SetEntry
-from ultravox.data.sources.records import Record, column_name
+from ultravox.data.sources.records import Record, column_name, is_true
 from ultravox.model.chat.messages import (
     AUDIO_PLACEHOLDER,
     DEFAULT_PROMPT,
@@ -18,6 +18,7 @@ from ultravox.model.chat.messages import (
     check_placeholders,
     count_placeholders,
     is_learnt,
+    map_text,
     read_list,
     read_message,
     read_tools,
@@ -40,6 +41,8 @@ class Conversation:
     transcripts: list[str] | None
     has_prompt: bool = True
     hot_words: list[str] | None = None
+    # The reply stopped at a limit, so where it stops is no end of turn.
+    reply_was_cut: bool = False
 
     @property
     def messages(self) -> list[Message]:
@@ -50,17 +53,15 @@ class Conversation:
         turns = self.messages[:index]
         heard = count_placeholders(turns)
         transcripts = self.transcripts[:heard] if self.transcripts and heard else None
-        return replace(self, turns=turns, reply=self.messages[index], clips=self.clips[:heard], transcripts=transcripts)
+        part = replace(self, turns=turns, reply=self.messages[index], clips=self.clips[:heard], transcripts=transcripts)
+        return replace(part, reply_was_cut=self.reply_was_cut and index == len(self.turns))
 
 
 def _text(value: Any, column: str) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float) or value != value:
         raise InputError(f"'{column}' must be text, not {value!r:.60}.")
-    try:
-        # Spreadsheets and web pages leave no-break spaces, which tokenize as other words.
-        return str(value).replace("\xa0", " ").strip().encode().decode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"'{column}' holds half of a Unicode character.") from error
+    # Spreadsheets and web pages leave no-break spaces, which tokenize as other words.
+    return str(value).replace("\xa0", " ").strip()
 
 
 def _message(given: Any) -> Message:
@@ -138,7 +139,13 @@ def read_whole_conversation(record: Record, entry: SetEntry) -> Conversation:
     check_placeholders(count_placeholders(turns), len(clips))
     tools = read_tools(columns["tools"]) if "tools" in columns else None
     has_prompt = entry.user_template is not None or "messages" in columns or "prompt" in columns
-    return Conversation(turns, reply, tools, clips, transcripts, has_prompt, read_hot_words(columns.get("hot_words")))
+    hot_words = read_hot_words(columns.get("hot_words"))
+    try:  # JSON can spell one, and no tokenizer takes it
+        map_text(lambda text: text.encode().decode(), [turns, reply, tools, transcripts, hot_words])
+    except UnicodeEncodeError as error:
+        raise InputError(f"The row holds half of a Unicode character, in {error.object!a:.60}.") from error
+    was_cut = is_true(columns.get("response_was_cut")) and reply is not None and [reply["content"]] != transcripts
+    return Conversation(turns, reply, tools, clips, transcripts, has_prompt, hot_words, was_cut)
 
 
 def read_conversation(record: Record, entry: SetEntry) -> Conversation:

@@ -8,7 +8,7 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,10 @@ class Concatenation(Source):
     def record(self, index: int) -> Record:
         source, row = self._find(index)
         return source.record(row)
+
+    def audio_paths(self, rows: int) -> Iterator[tuple[str, str]]:
+        for source, start in zip(self._sources, self._starts, strict=False):
+            yield from source.audio_paths(min(max(rows - start, 0), source.size))
 
     def metadata(self, index: int) -> dict[str, Any]:
         source, row = self._find(index)

@@ -2,14 +2,11 @@
 
 import collections
 import logging
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import jinja2
 
-from ultravox.data.clips import AUDIO_SUFFIXES
 from ultravox.data.conversations import Conversation, columns_of, read_whole_conversation
 from ultravox.data.data_set import DataSet, Row, SkippedRow
 from ultravox.data.layouts.columns import Columns
@@ -24,7 +21,6 @@ log = logging.getLogger(__name__)
 SAMPLED_ROWS = 200
 # Looked through for one clip, if the sample has none.
 _SEARCHED_ROWS = 20_000
-_AUDIO_NAME = re.compile(r"audio|wav|speech|sound|recording|clip")
 
 
 def _template_columns(entry: SetEntry) -> set[str]:
@@ -37,7 +33,7 @@ def _overruled(columns: Columns, entry: SetEntry, conversation: Conversation) ->
     values, asks = columns.values, entry.user_template is not None
     messages = [] if asks else [turn["role"] for turn in values.get("messages", [])]
     when = {
-        ("text", "start", "end", "channel", "duration", "hot_words"): not conversation.clips,
+        ("text", "start", "end", "channel", "audio_track", "duration", "hot_words"): not conversation.clips,
         ("text",): entry.transcript_template is not None,
         ("prompt",): asks or "messages" in columns.origins,
         ("messages",): asks,
@@ -45,12 +41,6 @@ def _overruled(columns: Columns, entry: SetEntry, conversation: Conversation) ->
         ("system",): entry.system_prompt_template is not None or "system" in messages,
     }
     return {name for names, holds in when.items() if holds for name in names}
-
-
-def _looks_like_audio(name: str, value: Any) -> bool:
-    items = value if isinstance(value, list) else list(value.values()) if isinstance(value, dict) else [value]
-    is_file = (type(item) is bytes or str(item).strip().lower().endswith(AUDIO_SUFFIXES) for item in items)
-    return bool(_AUDIO_NAME.search(name)) or any(is_file)
 
 
 @dataclass
@@ -65,23 +55,18 @@ class Survey:
     layouts: collections.Counter[str] = field(default_factory=collections.Counter)
     used: dict[str, str] = field(default_factory=dict)
     seen: dict[str, None] = field(default_factory=dict)
-    like_audio: dict[str, None] = field(default_factory=dict)
     lone_marker: SkippedRow | None = None
 
     def add(self, row: Row) -> None:
         self.rows += 1
-        filled = {column_name(name): value for name, value in row.record.values.items() if is_present(value)}
-        self.seen |= dict.fromkeys(filled)
+        self.seen |= {column_name(name): None for name, value in row.record.values.items() if is_present(value)}
         try:
             columns = columns_of(row.record, row.entry)
             self.layouts[columns.layout] += 1
             self.readable += 1
-            has_audio = bool(clip_list(columns.values.get("audio")))
+            self.with_audio += bool(clip_list(columns.values.get("audio")))
         except InputError:
             return  # whatever uses the row lists it
-        self.with_audio += has_audio
-        if not has_audio:
-            self.like_audio |= {name: None for name, value in filled.items() if _looks_like_audio(name, value)}
         try:
             conversation = read_whole_conversation(row.record, row.entry)
             overruled = _overruled(columns, row.entry, conversation)
@@ -106,25 +91,19 @@ class Survey:
             *([f"{self.silent} have an empty transcript, which means that nothing is said."] if self.silent else []),
         ]
 
-    def check(self, needs_audio: bool) -> None:
-        """Without `needs_audio`, a set that shows no sign of having meant any audio is let through, with a warning."""
+    def check(self) -> None:
         data_set, name = self.data_set, self.data_set.entry.name
         if data_set.entry.text_only:
             return
         declare = f"If the set is meant to be text-only, declare it so: name it as '{{name: {name}, text_only: true}}'."
         if self.lone_marker:
             raise InputError(f"{self.lone_marker} {declare}")
-        if self.with_audio or not self.readable:
-            return
-        suspects = [column for column in self.like_audio if column not in self.used]
-        if suspects or needs_audio:
+        if self.readable and not self.with_audio:
             looked_at = f", of {self.rows} looked at" if self.rows < data_set.size else ""
-            column = f"If '{suspects[0]}' holds it, that column" if suspects else "Its column"
             raise InputError(
-                f"No row of {name} has audio{looked_at}. {column} must be called 'audio', "
-                f"or be the audio_field of an entry in data_sets. {declare}"
+                f"No row of {name} has audio{looked_at}. Its columns are: {', '.join(self.seen)}. The one with the "
+                f"audio must be called 'audio', or be the audio_field of an entry in data_sets. {declare}"
             )
-        log.warning("No row of %s has audio, so it is used as text alone. %s", name, declare)
 
 
 def survey(data_set: DataSet, rows: Iterable[Row] | None = None) -> Survey:
@@ -141,16 +120,13 @@ def survey(data_set: DataSet, rows: Iterable[Row] | None = None) -> Survey:
 
 
 def check_surveys(training: Sequence[Survey], others: Sequence[Survey]) -> None:
-    nothing_is_heard = not any(one.with_audio for one in training)
-    for one in training:
-        one.check(needs_audio=nothing_is_heard)
-    if not nothing_is_heard and all(one.silent == one.with_audio for one in training):
+    for one in (*training, *others):
+        one.check()
+    if any(one.with_audio for one in training) and all(one.silent == one.with_audio for one in training):
         raise InputError(
             "Every training clip's transcript is empty, so the model would learn to say nothing. "
             "`prepare transcribe` labels them."
         )
-    for one in others:
-        one.check(needs_audio=False)
 
 
 def checked_surveys(training: Sequence[DataSet], others: Sequence[DataSet]) -> list[Survey]:

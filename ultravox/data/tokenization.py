@@ -63,7 +63,9 @@ class ChatTokenizer:
     def _mark_earlier_replies(self, conversation: Conversation, prompt: list[int], marks: np.ndarray) -> None:
         turns, reply, tools = conversation.turns, conversation.reply, conversation.tools
         for index, turn in enumerate(turns):
-            wanted = self.loss_mask_type == "all_assistant" and index > 0 and is_learnt(turn)
+            # A last reply that reports a tool's result would teach nothing of calling the tool.
+            is_call = self.loss_mask_type == "last_assistant" and bool(turn.get("tool_calls"))
+            wanted = (self.loss_mask_type == "all_assistant" or is_call) and index > 0 and is_learnt(turn)
             unwanted = (
                 self.loss_mask_type in ("all", "after_audio") and turn["role"] == "assistant" and not is_learnt(turn)
             )
@@ -78,11 +80,14 @@ class ChatTokenizer:
             raise InputError(
                 "The row has no text to learn: give 'text', 'response' or an assistant message whose weight is not 0."
             )
+        if conversation.reply_was_cut and not (conversation.reply["content"] or conversation.reply.get("tool_calls")):
+            raise InputError("The reply was cut before its answer began. Run `prepare respond` with more max_tokens.")
         prompt, reply = self.writer.ids(conversation.turns, conversation.reply, conversation.tools)
         if prompt.count(AUDIO_ID) != len(conversation.clips):
             raise InputError("The chat template dropped or repeated an audio placeholder.")
         cut = self.max_reply_tokens is not None and len(reply) - 1 > self.max_reply_tokens
-        ids = np.array(prompt + (reply[: self.max_reply_tokens] if cut else reply), np.int64)
+        ends = not (cut or conversation.reply_was_cut)
+        ids = np.array(prompt + (reply if ends else reply[:-1][: self.max_reply_tokens]), np.int64)
         marks = np.zeros(len(ids), np.int8)
         marks[len(prompt) :] = LOSS
         if self.loss_mask_type == "all":
@@ -91,7 +96,7 @@ class ChatTokenizer:
             marks[np.flatnonzero(ids == AUDIO_ID)[-1] :] = LOSS
         self._mark_earlier_replies(conversation, prompt, marks)
         marks[ids == AUDIO_ID] = NO_LOSS
-        if not cut:
+        if ends:
             marks[-1] = END_OF_TURN
         transcripts = None
         if conversation.transcripts is not None or not conversation.clips:

@@ -8,7 +8,7 @@ import logging
 from ultravox.data.conversations import Conversation, read_conversation
 from ultravox.data.data_set import DataSet
 from ultravox.model.audio.processor import UltravoxProcessor
-from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, DEFAULT_PROMPT, is_learnt, uses_tools
+from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, DEFAULT_PROMPT, uses_tools
 from ultravox.model.input_errors import InputError
 from ultravox.model.network.config import REPLY, TRANSCRIPT, UltravoxConfig
 from ultravox.model.request import default_prompt
@@ -52,16 +52,11 @@ def _task(config: UltravoxConfig, sample: list[tuple[Conversation, float]]) -> s
     return next((task for task in weights if weights[task] > sum(weights.values()) / 2), REPLY)
 
 
-def adopt_conversations(processor: UltravoxProcessor, train_sets: list[DataSet], loss_mask_type: str) -> None:
+def adopt_conversations(processor: UltravoxProcessor, train_sets: list[DataSet]) -> None:
     """Give the model a template that carries the rows' tools, and as defaults what most rows with audio share."""
     sample = _sample(train_sets)
     if any(uses_tools(conversation.messages, conversation.tools) for conversation, _ in sample):
         processor.chat.adopt_tool_template()
-    earlier = (turn for conversation, _ in sample for turn in conversation.turns if is_learnt(turn))
-    if loss_mask_type == "last_assistant" and any(turn.get("tool_calls") for turn in earlier):
-        log.warning(
-            "Calls before a row's last reply are not learnt. Set loss_mask_type to all_assistant to learn them."
-        )
     counts: dict[str, dict[str, float]] = collections.defaultdict(lambda: collections.defaultdict(float))
     for conversation, weight in sample:
         for key, value in _way_of_asking(conversation).items() if conversation.clips else ():

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ultravox.data.checksums import clips_checksum
 from ultravox.data.data_set import DataSet, Row, SkippedRow
 from ultravox.data.opening import cache_folder_of, open_sets
 from ultravox.data.survey import Survey, check_surveys, survey
 from ultravox.engine.forward.audio_packing import AudioPacker
-from ultravox.model.audio.audio_files import open_audio
+from ultravox.model.audio.audio_files import open_track
 from ultravox.model.audio.waveforms import SAMPLE_RATE
 from ultravox.model.chat.chat_text import AUDIO_ID
 from ultravox.model.input_errors import InputError
@@ -43,8 +44,8 @@ def _examine(row: Row, maker: ExampleMaker) -> Facts:
         conversation, chat, _ = maker.text_of(row)
         waveforms, rates = [clip.read(row.max_seconds) for clip in conversation.clips], []
         for clip in conversation.clips:
-            with open_audio(clip.file) as container:
-                rates.append(container.streams.audio[0].rate)
+            with open_track(clip.file, clip.track) as stream:
+                rates.append(stream.rate)
         per_token = SAMPLE_RATE // 50 * maker.processor.config.stack_factor
         maker.check_length(chat.with_clips([[AUDIO_ID] * -(-len(samples) // per_token) for samples in waveforms]))
     except InputError as error:
@@ -132,7 +133,11 @@ def run(settings: CheckSettings) -> list[dict[str, Any]]:
     setup = set_up_model(settings, torch.float32)
     packer = AudioPacker(setup.config.audio_config, setup.config.stack_factor, silent_frames=setup.config.silent_frames)
     maker = ExampleMaker(*set_up_processor(settings, setup), Collator(False, packer))
-    identity = [_BATCH_ROWS, dataclasses.asdict(settings), [data_set.source.fingerprint for data_set in sets]]
+    identity = [
+        _BATCH_ROWS,
+        dataclasses.asdict(settings),
+        [(one.source.fingerprint, clips_checksum(one)) for one in sets],
+    ]
     name = hashlib.sha256(json.dumps(identity, default=str).encode()).hexdigest()
     places = [(data_set, index) for data_set in sets for index in range(data_set.size)]
 

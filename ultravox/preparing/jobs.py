@@ -28,9 +28,11 @@ from ultravox.runtime.journal import journal
 log = logging.getLogger(__name__)
 
 Values = dict[str, Any]
-_STANDARD_COLUMNS = ("text", "system", "prompt", "response", "messages", "tools", "hot_words", "duration")
+_STANDARD_COLUMNS = (
+    *("text", "system", "prompt", "response", "response_was_cut", "messages", "tools", "hot_words", "duration"),
+)
 _COUNTS = ("batch_size", "max_tokens", "rows_per_shard", "max_samples")
-_SPAN_COLUMNS = ("start", "end", "channel")
+_SPAN_COLUMNS = ("start", "end", "channel", "audio_track")
 
 
 def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
@@ -80,7 +82,7 @@ def plain_columns(row: Row) -> Values:
 
 
 def _span_of(clip: Clip) -> Values:
-    span = zip(_SPAN_COLUMNS, (clip.start or None, clip.end, clip.channel), strict=True)
+    span = zip(_SPAN_COLUMNS, (clip.start or None, clip.end, clip.channel, clip.track), strict=True)
     return {name: value for name, value in span if value is not None}
 
 

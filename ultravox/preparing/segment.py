@@ -14,7 +14,7 @@ from ultravox.data.clips import Clip
 from ultravox.data.data_set import Row
 from ultravox.data.sources.recordings import SUBTITLED, Labels, labelled_records
 from ultravox.data.sources.subtitles import SUBTITLE_SUFFIXES
-from ultravox.model.audio.audio_files import LENGTH_SLACK_SECONDS, open_audio
+from ultravox.model.audio.audio_files import LENGTH_SLACK_SECONDS, open_track
 from ultravox.model.audio.waveforms import SAMPLE_RATE
 from ultravox.model.input_errors import InputError
 from ultravox.preparing.jobs import Job, Values, plain_columns, write_jsonl
@@ -37,7 +37,7 @@ class Cutter:
     def __init__(self, settings: SegmentSettings, job: Job) -> None:
         self.settings, self.job = settings, job
         # Each cue of a recording asks for the same length, and each row of a manifest for the same folder's files.
-        self._seconds = functools.lru_cache(maxsize=1)(lambda file: Clip(file).stated_seconds())
+        self._seconds = functools.lru_cache(maxsize=1)(lambda file, track: Clip(file, track=track).stated_seconds())
         self._labels = functools.lru_cache(maxsize=16)(lambda folder: Labels(sorted(folder.iterdir())))
 
     @functools.cached_property
@@ -46,18 +46,18 @@ class Cutter:
 
     def _cue(self, values: Values, clip: Clip) -> Piece:
         """The last cue often stays on the screen after the sound has ended."""
-        start, end = values.get("start", 0), min(values["end"], self._seconds(clip.file) or values["end"])
+        start, end = values.get("start", 0), min(values["end"], self._seconds(clip.file, clip.track) or values["end"])
         if end <= start:
             raise InputError(f"The cue from {start:g} to {values['end']:g} s is empty, or after the recording's end.")
         return BY_SUBTITLES, _timed(values, start, end)
 
     def _subtitles_beside(self, clip: Clip) -> list[Values]:
-        if isinstance(clip.file, bytes) or clip != Clip(clip.file):
+        if isinstance(clip.file, bytes) or clip != Clip(clip.file, track=clip.track):
             return []
         labels = self._labels(Path(clip.file).parent).of(Path(clip.file))
         if not labels or labels[0].suffix.lower() not in SUBTITLE_SUFFIXES:
             return []
-        records = list(labelled_records(Path(clip.file), labels))
+        records = list(labelled_records(Path(clip.file), labels, clip.track))
         if records[0].problem:
             raise InputError(records[0].problem)
         return [{name: record.values[name] for name in ("start", "end", "text")} for record in records]
@@ -65,8 +65,8 @@ class Cutter:
     def _at_pauses(self, values: Values, clip: Clip) -> list[Piece]:
         sides = [clip]
         if self.settings.by_channel and clip.channel is None:
-            with open_audio(clip.file) as container:
-                sides = [replace(clip, channel=number) for number in range(container.streams.audio[0].channels)]
+            with open_track(clip.file, clip.track) as stream:
+                sides = [replace(clip, channel=number) for number in range(stream.channels)]
         spans = sorted((*span, side.channel) for side in sides for span in self.finder(side))
         if not spans:
             raise InputError("No speech was found in the recording.")

@@ -50,7 +50,9 @@ class SpeechFinder:
     def _probabilities(self, clip: Clip) -> tuple[np.ndarray, int]:
         """That of speech in each frame, and the number of samples."""
         found, held, warm_frames, length = [], np.zeros(0, np.float32), 0, 0
-        for piece in stream_audio(clip.file, clip.start, clip.end, clip.channel, piece_seconds=_PIECE_SECONDS):
+        for piece in stream_audio(
+            clip.file, clip.start, clip.end, clip.channel, piece_seconds=_PIECE_SECONDS, track=clip.track
+        ):
             held, length = np.concatenate([held, piece]), length + len(piece)
             frames = len(held) // _FRAME_SAMPLES
             found.append(self._model.audio_forward(held[: frames * _FRAME_SAMPLES])[warm_frames:])

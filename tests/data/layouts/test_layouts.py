@@ -246,6 +246,38 @@ def test_an_empty_transcript_labels_a_silent_clip_but_a_blank_cell_is_no_label(t
     assert conversations(tmp_path / "copy")[0].reply is None
 
 
+def test_a_row_that_nemo_marks_is_never_used(tmp_path):
+    marks = [False, True, "", "wrong language", 0, 1, None]
+    rows = [{"audio_filepath": "a.wav", "text": str(number), "_skipme": mark} for number, mark in enumerate(marks)]
+    write_rows(tmp_path / "a.json", [*rows, {"audio_filepath": "a.wav", "text": '"_skipme": 1'}])
+    assert [row.transcripts[0] for row in conversations(tmp_path / "a.json")] == ["0", "2", "4", "6", '"_skipme": 1']
+    write_table(tmp_path / "a.csv", rows[::2])
+    assert len(conversations(tmp_path / "a.csv")) == 4
+    write_table(tmp_path / "a.csv", rows[:2])
+    with pytest.raises(InputError, match="marked with '_skipme'"):
+        conversations(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"text": "\ud800"},
+        {"hot_words": ["\ud800"]},
+        {"tools": [{"name": "go", "description": "\ud800"}]},
+        {"messages": chat("<|audio|>\udfff", "no")},
+        *(
+            {"messages": [chat("<|audio|>", "")[0], {"role": "assistant", "tool_calls": [{"function": call}]}]}
+            for call in ({"name": "go", "arguments": '{"to": "\\ud800"}'}, {"name": "go", "arguments": {"\ud800": 1}})
+        ),
+    ],
+    ids=lambda columns: next(iter(columns)),
+)
+def test_half_a_character_anywhere_in_a_row_is_named(columns):
+    with pytest.raises(InputError, match="half of a Unicode character") as caught:
+        read({"audio": "a.wav", "text": "yes"} | columns)
+    assert str(caught.value).isascii()
+
+
 def test_the_times_of_a_call_are_no_segment():
     row = {"audio": "a.wav", "text": "yes", "start_time": "2026-01-05 10:00", "end_time": "2026-01-05 10:03"}
     assert read(row).clips[0].end is None
@@ -267,7 +299,8 @@ HEARD, TYPED = {"audio": "a.wav", "text": "yes"}, {"id": 1, "prompt": "go", "res
     ("sets", "cause"),
     [
         ([[TYPED]], "No row of .*0.jsonl has audio"),
-        ([[HEARD], [TYPED | {"media": "a.mp3"}]], "If 'media' holds it"),
+        ([[HEARD], [TYPED | {"media": "a.mp3"}]], "Its columns are: id, prompt, response, media"),
+        ([[HEARD], [TYPED]], "No row of .*1.jsonl has audio"),
         ([[HEARD], [HEARD, {"messages": chat("<audio>Who?", "Ann")}]], "line 2: The row marks a clip with <audio>"),
     ],
 )
@@ -279,9 +312,9 @@ def test_a_set_whose_audio_would_go_unheard_is_refused_until_declared_text_only(
     assert declared[0].identity() == opened(tmp_path, (sets[0], False))[0].identity()
 
 
-def test_plain_text_beside_audio_still_trains_with_a_warning_and_one_rare_clip_is_found(tmp_path, log):
-    checked_surveys(opened(tmp_path, ([HEARD], False), ([TYPED], False)), [])
-    assert "1.jsonl has audio, so it is used as text alone" in log.text
+def test_a_scored_set_must_be_declared_too_and_one_rare_clip_is_found(tmp_path):
+    with pytest.raises(InputError, match="text_only: true"):
+        checked_surveys([], opened(tmp_path, ([TYPED], False)))
     checked_surveys(opened(tmp_path, ([TYPED] * 998 + [HEARD], False)), [])
     with pytest.raises(InputError, match="learn to say nothing"):
         checked_surveys(opened(tmp_path, ([HEARD | {"text": ""}], False)), [])

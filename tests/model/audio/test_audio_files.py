@@ -3,6 +3,7 @@
 import fractions
 import io
 import struct
+import tracemalloc
 
 import av
 import numpy as np
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 
 from tests.recordings import noise, speech
 from ultravox.data.clips import Clip
-from ultravox.model.audio.waveforms import read_audio, stream_audio, to_waveform
+from ultravox.model.audio.waveforms import read_audio, resample, stream_audio, to_waveform
 from ultravox.model.input_errors import InputError
 
 WORDS = speech("yes no go up down")
@@ -181,6 +182,31 @@ def test_a_damaged_file_is_heard_or_refused_and_never_crashes(form, codec):
         except InputError:
             refused += 1
     assert 0 < refused < 60
+
+
+def peak_megabytes(content, seconds):
+    tracemalloc.start()
+    try:
+        assert len(read_audio(content, max_seconds=600)) / 16000 == pytest.approx(seconds, abs=0.1)
+        return tracemalloc.get_traced_memory()[1] / 2**20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_tiny_file_of_many_samples_is_decoded_in_little_memory():
+    with soundfile.SoundFile(file := io.BytesIO(), "w", 192_000, 8, format="FLAC") as flac:
+        for _ in range(60):
+            flac.write(np.zeros((192_000, 8), np.int16))
+    assert peak_megabytes(file.getvalue(), 60) < 100
+    assert peak_megabytes(encoded("webm", "libopus", WORDS, starts=(0, 400)), 401) < 100
+
+
+@pytest.mark.parametrize("rate", [8000, 44100])
+def test_pieces_leave_no_seam_and_a_quiet_one_keeps_the_files_scale(rate):
+    samples = np.concatenate([(noise(rate) * 2**15).round(), noise(rate).clip(0).round(1) > 0])
+    pieces = list(stream_audio(wav(samples, "FLOAT", rate), piece_seconds=0.3))
+    assert len(pieces) > 3
+    assert np.array_equal(np.concatenate(pieces), resample(samples / 2**15, rate, 16000))
 
 
 def test_a_playlist_given_as_bytes_opens_no_file(tmp_path, monkeypatch):

@@ -97,6 +97,7 @@ def test_all_assistant_learns_each_turn_as_it_is_generated(shared, name):
     if name == "gptoss":
         each[1].pop()  # it replays a reply with an end that does not stop generation
     assert llm.text(llm.learnt(DIALOGUE, TOOLS, "all_assistant")) == "".join(map(llm.text, each))
+    assert llm.text(llm.learnt(DIALOGUE, TOOLS, "last_assistant")) == llm.text(each[0]) + llm.text(each[2])
     ends = (llm.trained(DIALOGUE, TOOLS, "all_assistant").marks == END_OF_TURN).sum()
     assert ends == (2 if name == "gptoss" else 3)
 

@@ -33,7 +33,7 @@ def _number(values: dict[str, Any], *names: str) -> float | None:
     return number
 
 
-def _locate(value: Any, folder: Path, is_foreign: bool) -> str | bytes:
+def locate(value: Any, folder: Path, is_foreign: bool) -> str | bytes:
     if isinstance(value, dict):
         if isinstance(value.get("bytes"), bytes):
             return with_header(value["bytes"], str(value.get("path")))
@@ -62,10 +62,11 @@ def _span(values: dict[str, Any], duration_ends: bool) -> tuple[float, float | N
     return start or 0.0, end
 
 
-def _channel(values: dict[str, Any]) -> int | None:
-    if (channel := _number(values, "channel")) is not None and not channel.is_integer():
-        raise InputError(f"'channel' must be a whole number, not {channel:g}.")
-    return None if channel is None else int(channel)
+def _index(name: str, own: dict[str, Any], row: dict[str, Any]) -> int | None:
+    """A clip's own channel or track, or else its row's."""
+    if (index := _number(own if is_present(own.get(name)) else row, name)) is not None and not index.is_integer():
+        raise InputError(f"'{name}' must be a whole number, not {index:g}.")
+    return None if index is None else int(index)
 
 
 def _unless_already_cut(clip: Clip) -> Clip:
@@ -79,7 +80,7 @@ def _unless_already_cut(clip: Clip) -> Clip:
 
 
 def read_clips(columns: Columns, folder: Path | None) -> list[Clip]:
-    """A clip may have its own segment and channel, in place of the row's."""
+    """A clip may have its own segment, channel and track, in place of the row's."""
     if not (files := clip_list(columns.values.get("audio"))):
         return []
     # In NeMo's manifests a duration is always a segment's.
@@ -92,7 +93,7 @@ def read_clips(columns: Columns, folder: Path | None) -> list[Clip]:
         has_span = any(is_present(own.get(key)) for key in _SPAN_KEYS)
         if has_span and any(span):
             raise InputError("Both the row and its 'audio' give a segment. Remove one.")
-        channel = _channel(own if is_present(own.get("channel")) else columns.values)
+        channel, track = (_index(name, own, columns.values) for name in ("channel", "audio_track"))
         start, end = _span(own, False) if has_span else span
-        clips.append(Clip(_locate(file, folder or Path(), columns.is_foreign), start, end, channel))
+        clips.append(Clip(locate(file, folder or Path(), columns.is_foreign), start, end, channel, track))
     return list(map(_unless_already_cut, clips)) if columns.origins.get("start") == "start_time" else clips

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ultravox.data.layouts import foreign_turns
-from ultravox.data.sources.records import AUDIO_COLUMNS, TEXT_COLUMNS, Record, column_name, is_present
+from ultravox.data.sources.records import AUDIO_COLUMNS, TEXT_COLUMNS, Record, column_name, is_present, is_true
 from ultravox.model.input_errors import InputError
 
 Values = dict[str, Any]
@@ -18,7 +18,9 @@ COLUMNS: Names = {
     "text": TEXT_COLUMNS,
     "start": ("start", "offset"),
     "system": ("system", "system_prompt"),
-} | {name: (name,) for name in ("end", "channel", "duration", "prompt", "response", "messages", "tools", "hot_words")}
+    **{name: (name,) for name in ("end", "channel", "audio_track", "duration", "hot_words")},
+    **{name: (name,) for name in ("prompt", "response", "response_was_cut", "messages", "tools")},
+}
 # Empty values that mean something: nothing is said, nothing is to be replied, and no tools are offered.
 _EMPTY: Values = {"text": "", "response": "", "tools": []}
 _DATE = re.compile(r"\s*(\d+[-/]\d+[-/]\d|1\d{9})")
@@ -99,6 +101,8 @@ def standard_columns(record: Record, audio_field: str | None = None, with_turns:
     if record.problem:
         raise InputError(record.problem)
     given = {column_name(name): value for name, value in record.values.items()}
+    if is_true(given.get("_skipme")):
+        raise InputError("The row is marked with '_skipme'.")
     filled = {name for name, value in given.items() if is_present(value)}
     # A column of this name may as well say which call a row is from.
     filled -= {name for name in _TURN_COLUMNS if not str(given.get(name)).lstrip().startswith("[")}

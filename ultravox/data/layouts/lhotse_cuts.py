@@ -1,5 +1,6 @@
 """Lhotse's cuts, as rows. Only what a cut says is read: its commands are never run, nor its URLs fetched."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -48,6 +49,9 @@ def _row(cut: dict[str, Any]) -> dict[str, Any]:
 class LhotseCuts(Source):
     def __init__(self, cuts: Source) -> None:
         self._cuts, self.size, self.fingerprint = cuts, cuts.size, cuts.fingerprint
+
+    def audio_paths(self, rows: int) -> Iterator[tuple[str, str]]:
+        return self._cuts.audio_paths(rows)
 
     def record(self, index: int) -> Record:
         record = replace(self._cuts.record(index), layout=LAYOUT)

@@ -9,17 +9,15 @@ from ultravox.data.sources.records import Record, Source, column_name
 from ultravox.model.chat.json_text import parse_json
 from ultravox.model.input_errors import InputError, first_line
 
-_SAMPLED_BYTES = 1 << 16
 
-
-def file_fingerprint(files: list[Path]) -> str:
+def file_fingerprint(files: list[Path], end_bytes: int = 1 << 16) -> str:
     """From each file's size and two ends, as reading a whole corpus would delay every start."""
     digest = hashlib.sha256()
     for file in files:
         with file.open("rb") as stream:
-            digest.update(stream.read(_SAMPLED_BYTES))
+            digest.update(stream.read(end_bytes))
             size = stream.seek(0, 2)
-            stream.seek(max(size - _SAMPLED_BYTES, 0))
+            stream.seek(max(size - end_bytes, 0))
             digest.update(stream.read() + str(size).encode())
     return digest.hexdigest()
 

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute
 
 from ultravox.data.clips import AUDIO_SUFFIXES
 from ultravox.data.layouts.columns import TELLING_COLUMNS
-from ultravox.data.sources.records import MAX_ROW_BYTES, Record, Source, column_name
+from ultravox.data.sources.records import MAX_ROW_BYTES, Record, Source, column_name, paths_in_json
 from ultravox.data.sources.text_files import text_lines
 from ultravox.model.input_errors import InputError
 
@@ -114,6 +115,14 @@ class DelimitedText(Source):
         if repeated := [name for name in lowered if lowered.count(name) > 1]:
             raise InputError(f"{self.path} has two columns named '{repeated[0]}'. Rename or remove one.")
         return names
+
+    def audio_paths(self, rows: int) -> Iterator[tuple[str, str]]:
+        folder = str(self.path.parent)
+        for batch in self._table["cells"][:rows].chunks:
+            cells = batch.flatten()
+            has_suffix = pyarrow.compute.match_substring_regex(cells, r"\.\d?[A-Za-z]")
+            for cell in cells.filter(has_suffix).to_pylist():
+                yield from ((folder, path.strip()) for path in paths_in_json(cell.rstrip()))
 
     def record(self, index: int) -> Record:
         line, cells = self._table["line"][index].as_py(), self._table["cells"][index].as_py()

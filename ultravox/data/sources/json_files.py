@@ -2,20 +2,28 @@
 
 import codecs
 import hashlib
+import itertools
+import logging
+import re
 import zlib
 from array import array
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ultravox.data.sources.records import MAX_ROW_BYTES, Record, Source
+from ultravox.data.sources.records import MAX_ROW_BYTES, Record, Source, is_true, paths_in_json
 from ultravox.data.sources.text_files import file_version, is_gzipped, open_bytes, unzipped_name
 from ultravox.model.chat.json_text import parse_json
 from ultravox.model.input_errors import InputError
+
+log = logging.getLogger(__name__)
 
 _MAX_JSON_BYTES = 256 << 20
 # A line over a row's limit is passed over. One that has still not ended here shows that the file is no manifest.
 _MAX_LINE_BYTES = 32 << 20
 _ROWS_PER_BLOCK = 32
+# Only these rows are parsed on opening. Some corpora give every row an empty mark.
+_MAY_BE_MARKED = re.compile(rb'"_skipme"\s*:\s*(?![\s0]|""|false|null)')
 
 
 def _as_record(row: Any, path: Path, line: int) -> Record:
@@ -27,6 +35,14 @@ def _as_record(row: Any, path: Path, line: int) -> Record:
 def _parse(text: bytes) -> Any:
     # Decimals stay text, so that a transcript written as 1.50 is not read back as 1.5.
     return parse_json(text, parse_float=WrittenNumber)
+
+
+def _is_left_out(text: bytes) -> bool:
+    """NeMo's curators mark a bad row, and leave it in the manifest."""
+    try:
+        return bool(_MAY_BE_MARKED.search(text)) and is_true(_parse(text).get("_skipme"))
+    except (ValueError, AttributeError):  # reading the row will say why
+        return False
 
 
 class WrittenNumber(float):
@@ -54,11 +70,14 @@ class JsonLines(Source):
         self._starts, self._sizes, self._lines = array("q"), array("q"), array("q")
         self._blocks: list[bytes] = []
         digest, offset, holds_rows, held = hashlib.sha256(), 0, is_gzipped(path), []
+        left_out = 0
         with open_bytes(path) as stream:
             for number, line in enumerate(iter(lambda: stream.readline(_MAX_LINE_BYTES), b""), 1):
                 if len(line) == _MAX_LINE_BYTES:
                     raise InputError(f"{path}, line {number} is far over a row's limit, {MAX_ROW_BYTES >> 20} MiB.")
-                if content := line.removeprefix(codecs.BOM_UTF8).strip():
+                if _is_left_out(content := line.removeprefix(codecs.BOM_UTF8).strip()):
+                    left_out += 1
+                elif content:
                     self._starts.append(offset)
                     self._sizes.append(len(line))
                     self._lines.append(number)
@@ -71,6 +90,14 @@ class JsonLines(Source):
                 offset += len(line)
         self._blocks += [zlib.compress(b"\n".join(held), 1)] if held else []
         self.size, self.fingerprint, self._version = len(self._starts), digest.hexdigest(), file_version(path)
+        if left_out:
+            log.info("%s: %d row(s) are marked with '_skipme', and are left out.", path, left_out)
+
+    def audio_paths(self, rows: int) -> Iterator[tuple[str, str]]:
+        folder = str(self.path.parent)
+        with open_bytes(self.path) as stream:
+            for line in itertools.islice(stream, self._lines[rows - 1] if rows else 0):
+                yield from ((folder, path) for path in paths_in_json(line.decode(errors="replace")))
 
     def _text(self, index: int) -> bytes:
         if self._blocks:

@@ -11,11 +11,12 @@ from ultravox.data.clips import AUDIO_SUFFIXES
 from ultravox.data.sources.records import MAX_ROW_BYTES, Record, Source
 from ultravox.data.sources.subtitles import SUBTITLE_SUFFIXES, read_cues
 from ultravox.data.sources.text_files import text_lines
-from ultravox.model.audio.audio_files import BARE_SAMPLE_SUFFIXES
+from ultravox.model.audio.audio_files import BARE_SAMPLE_SUFFIXES, first_sound_seconds, open_track
 from ultravox.model.input_errors import InputError
 
 LABEL_SUFFIXES = (*SUBTITLE_SUFFIXES, ".txt", ".lab")
 SUBTITLED = "recordings with subtitles"
+_VIDEO_SUFFIXES = (".mp4", ".webm", ".mkv", ".mov", ".3gp", ".mka", ".m4a", ".ogg")
 _MAX_SUBTITLE_BYTES = 16 << 20
 
 
@@ -43,7 +44,15 @@ class Labels:
         return next((self._named[key] for key in keys if key in self._named), [])
 
 
-def labelled_records(recording: Path, labels: list[Path]) -> Iterator[Record]:
+def _sound_delay(recording: Path, track: int | None) -> float:
+    """Subtitles count from the file's start, and a segment from its sound's, which may come after the picture's."""
+    if recording.suffix.lower() not in _VIDEO_SUFFIXES:
+        return 0.0
+    with open_track(recording, track) as stream:
+        return round(first_sound_seconds(stream) - max(stream.container.start_time or 0, 0) / 1e6, 3)
+
+
+def labelled_records(recording: Path, labels: list[Path], track: int | None = None) -> Iterator[Record]:
     row = {"audio": str(recording)}
     try:
         if not labels:
@@ -55,7 +64,7 @@ def labelled_records(recording: Path, labels: list[Path]) -> Iterator[Record]:
         if label.stat().st_size > (limit := _MAX_SUBTITLE_BYTES if has_cues else MAX_ROW_BYTES):
             raise InputError(f"{label} is larger than {limit >> 20} MiB.")
         if has_cues:
-            for start, end, text, line in read_cues(label):
+            for start, end, text, line in read_cues(label, _sound_delay(recording, track)):
                 yield Record(row | {"start": start, "end": end, "text": text}, str(label), line, layout=SUBTITLED)
         else:
             # An empty file is more often a failed export than the label of a silent clip.

@@ -2,11 +2,15 @@
 
 import abc
 import contextlib
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from ultravox.data.clips import AUDIO_SUFFIXES
 
 # A row of a manifest is text and paths. One past this size is a broken file, and is refused before it is parsed.
 MAX_ROW_BYTES = 1 << 20
@@ -50,9 +54,25 @@ class Source(abc.ABC):
         """A row's values, of which embedded audio may be left out."""
         return self.record(index).values
 
+    def audio_paths(self, rows: int) -> Iterator[tuple[str, str]]:
+        """Each text in the first `rows` rows that ends as an audio file's name does, after its manifest's folder.
+
+        No row is interpreted, so that a million take seconds.
+        """
+        for record in map(self.record, range(rows)):
+            yield from ((str(record.folder), path) for path in paths_in_json(json.dumps(record.values, default=str)))
+
     def order(self, rows: int, seed: tuple[int, ...] | None) -> Any:
         """Gives the index at each position of one pass over the first `rows` rows. With no seed, nothing moves."""
         return np.random.default_rng(seed).permutation(rows) if seed else range(rows)
+
+
+def paths_in_json(text: str) -> list[str]:
+    found = [part for part in text.split('"') if "." in part and part.lower().endswith(AUDIO_SUFFIXES)]
+    try:
+        return [json.loads(f'"{path}"') for path in found] if "\\" in text else found
+    except ValueError:  # a broken row
+        return found
 
 
 def column_name(name: Any) -> str:
@@ -61,6 +81,11 @@ def column_name(name: Any) -> str:
 
 def is_present(value: Any) -> bool:
     return value is not None and not (isinstance(value, str | list) and len(value) == 0)
+
+
+def is_true(mark: Any) -> bool:
+    """A sheet holds a mark as text, and NeMo's may be a reason."""
+    return bool(mark) and str(mark).strip().lower() not in ("", "0", "false", "no")
 
 
 def estimated_seconds(values: dict[str, Any]) -> float:

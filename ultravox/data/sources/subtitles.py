@@ -1,6 +1,7 @@
 """Reads SubRip and WebVTT subtitles. FFmpeg's readers would pass over a mistyped cue in silence."""
 
 import html
+import itertools
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,9 @@ _WORD_TIME = r"<\d+:[\d:.]+>"
 _TAG = r"</?(?:[ibuscv]|font|lang|ruby)(?:[ .][^<>]*)?>|<rt>[^<]*</rt>"
 _MARKUP = re.compile("|".join([_TAG, _WORD_TIME, r"\{\\[^{}]*\}"]), re.IGNORECASE)
 _NOT_A_CUE = re.compile(r"(NOTE|STYLE|REGION|WEBVTT)(\s|$)")
+# A file scrolls if this share of its cues of several lines begin with the end of the cue before.
+_SCROLLING_SHARE = 0.25
+_TOUCHING_SECONDS = 0.1
 
 
 class Cue(NamedTuple):
@@ -26,7 +30,7 @@ class Cue(NamedTuple):
 
 
 def _seconds(hours: str | None, minutes: str, seconds: str) -> float:
-    return round(int(hours or 0) * 3600 + int(minutes) * 60 + float(seconds.replace(",", ".")), 6)
+    return int(hours or 0) * 3600 + int(minutes) * 60 + float(seconds.replace(",", "."))
 
 
 def _spoken(body: list[str], is_last: bool, is_vtt: bool) -> list[str]:
@@ -39,8 +43,30 @@ def _spoken(body: list[str], is_last: bool, is_vtt: bool) -> list[str]:
     return list(filter(None, lines))
 
 
-def read_cues(path: Path) -> list[Cue]:
-    """The cues that have words, in order of time."""
+def _lines_carried(before: Cue, cue: Cue) -> int:
+    """How many of a cue's first lines, short of all of them, were the last lines of the cue before."""
+    shown, lines = before.text.split("\n"), cue.text.split("\n")
+    return max((count for count in range(1, len(lines)) if shown[-count:] == lines[:count]), default=0)
+
+
+def _unscrolled(cues: list[Cue], has_word_times: bool) -> list[Cue]:
+    """Scrolling captions show a line in several cues, or keep its cue up through the next. It is said only once."""
+    pairs = list(itertools.pairwise(cues))
+    carried = [_lines_carried(*pair) for pair in pairs]
+    if has_word_times or sum(map(bool, carried)) > _SCROLLING_SHARE * sum("\n" in cue.text for cue in cues):
+        cues = cues[:1]
+        for (before, cue), count in zip(pairs, carried, strict=True):
+            stays = f"\n{before.text}".endswith(f"\n{cue.text}") and cue.start - before.end < _TOUCHING_SECONDS
+            if count or not stays:
+                cues.append(cue._replace(text=cue.text.split("\n", count)[-1]))
+    elif sum(before.start < cue.start < before.end for before, cue in pairs) > max(len(pairs) / 2, 1):
+        ends = [min(before.end, cue.start) if before.start < cue.start else before.end for before, cue in pairs]
+        cues = [cue._replace(end=end) for cue, end in zip(cues, [*ends, cues[-1].end], strict=True)]
+    return cues
+
+
+def read_cues(path: Path, delay: float = 0.0) -> list[Cue]:
+    """The cues that have words, in order of time, counted from `delay` seconds in."""
     timings: list[tuple[int, re.Match[str]]] = []
     lines = [line.strip() for line in text_lines(path)]
     for place, line in enumerate(lines):
@@ -48,15 +74,12 @@ def read_cues(path: Path) -> list[Cue]:
             timings.append((place, timing))
         elif _LIKE_A_TIMING.match(line) or re.match(r"[\d:.,\s]*-->\s*\d", line):
             raise InputError(f"{path}, line {place + 1} must be like 00:01:02,500 --> 00:01:04,000, not {line!r:.60}.")
-    # YouTube's own captions scroll, so each cue starts with the last line of the one before.
-    scrolls = any(re.search(_WORD_TIME + "<c", line) for line in lines)
-    cues, shown = [], [""]
+    cues = []
     for (place, timing), end in zip(timings, [*(place for place, _ in timings[1:]), len(lines)], strict=False):
         spoken = _spoken(lines[place + 1 : end], end == len(lines), path.suffix.lower() == ".vtt")
-        if new := spoken[1:] if scrolls and spoken[:1] == shown[-1:] else spoken:
-            times = _seconds(*timing.groups()[:3]), _seconds(*timing.groups()[3:])
-            cues.append(Cue(*times, " ".join(new), place + 1))
-        shown = spoken
-    if not cues:
+        times = [max(round(_seconds(*clock) - delay, 6), 0.0) for clock in (timing.groups()[:3], timing.groups()[3:])]
+        cues.append(Cue(times[0], times[1], "\n".join(spoken), place + 1))
+    cues = _unscrolled(sorted(cues, key=lambda cue: cue.start), any(re.search(_WORD_TIME + "<c", one) for one in lines))
+    if not (cues := [cue._replace(text=cue.text.replace("\n", " ")) for cue in cues if cue.text]):
         raise InputError(f"{path} has no subtitles.")
-    return sorted(cues, key=lambda cue: cue.start)
+    return cues

@@ -1,9 +1,11 @@
 """Opens audio files, and finds what can be known of them with nothing decoded."""
 
+import contextlib
 import io
 import os
 import re
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -63,20 +65,39 @@ def open_audio(file: AudioFile) -> Any:
         if suffix in BARE_SAMPLE_SUFFIXES:
             raise InputError(f"{describe(file)} has no header to give its sample rate. Convert it to WAV.") from error
         raise InputError(f"{describe(file)} is empty, damaged or not audio ({error.strerror}).") from error
-    if not container.streams.audio or container.streams.audio[0].codec_context is None:
-        problem = "is in a codec that FFmpeg cannot decode" if container.streams.audio else "has no audio track"
+    if not container.streams.audio:
         container.close()
-        raise InputError(f"{describe(file)} {problem}.")
+        raise InputError(f"{describe(file)} has no audio track.")
     return container
 
 
-def stated_seconds(container: Any) -> float | None:
-    """The audio track's length by the header. See `length_is_guessed`."""
-    stream = container.streams.audio[0]
+@contextlib.contextmanager
+def open_track(file: AudioFile, track: int | None = None) -> Iterator[Any]:
+    """A PyAV stream. Of several, none is taken unasked: each may be another language, or one side of a call."""
+    with open_audio(file) as container:
+        tracks = container.streams.audio
+        if (track is None and len(tracks) > 1) or not 0 <= (track or 0) < len(tracks):
+            listed = ", ".join(f"{n} ({one.language})" if one.language else str(n) for n, one in enumerate(tracks))
+            raise InputError(
+                f"{describe(file)} has {len(tracks)} audio track(s): {listed:.200}. Choose one with audio_track, "
+                "or copy it out with `ffmpeg -i FILE -map 0:a:NUMBER TRACK.flac`."
+            )
+        if tracks[track or 0].codec_context is None:
+            raise InputError(f"{describe(file)} is in a codec that FFmpeg cannot decode.")
+        yield tracks[track or 0]
+
+
+def first_sound_seconds(stream: Any) -> float:
+    """When the track begins, on its file's clock. A segment's times count from here."""
+    return float(max(stream.start_time or 0, 0) * stream.time_base)
+
+
+def stated_seconds(stream: Any) -> float | None:
+    """The track's length by the header. See `length_is_guessed`."""
     if stream.duration is not None:
         return float(stream.duration * stream.time_base)
     # WebM states when a track ends, and the file's own length is that of its longest track.
-    origin = float(max(stream.start_time or 0, 0) * stream.time_base)
+    container, origin = stream.container, first_sound_seconds(stream)
     if clock := re.fullmatch(r"(\d{1,9}):(\d\d):(\d\d\.?\d*)", stream.metadata.get("DURATION", "")):
         return int(clock[1]) * 3600 + int(clock[2]) * 60 + float(clock[3]) - origin
     return None if container.duration is None or len(container.streams) > 1 else container.duration / 1e6 - origin
@@ -103,15 +124,15 @@ def length_is_guessed(container: Any, file: AudioFile) -> bool:
     return container.format.name == "aac"
 
 
-def known_seconds(container: Any, file: AudioFile, enough: float = float("inf")) -> float | None:
+def known_seconds(stream: Any, file: AudioFile, enough: float = float("inf")) -> float | None:
     """The header's length or, where that is a guess, the sum of the packets' until they come to `enough`."""
-    if not length_is_guessed(container, file):
-        return stated_seconds(container)
+    if not length_is_guessed(stream.container, file):
+        return stated_seconds(stream)
     av, seconds = require("av", "Reading audio files"), 0.0
-    with open_audio(file) as again:
-        tick = float(again.streams.audio[0].time_base)
+    with open_track(file) as again:
+        tick = float(again.time_base)
         try:
-            for packet in again.demux(again.streams.audio[0]):
+            for packet in again.container.demux(again):
                 if (seconds := seconds + (packet.duration or 0) * tick) > enough:
                     break
         except av.FFmpegError:
@@ -125,15 +146,15 @@ def check_length(file: AudioFile, seconds: float, max_seconds: float) -> None:
 
 
 def check_header(
-    container: Any, file: AudioFile, span: tuple[float, float | None], channel: int | None, max_seconds: float
+    stream: Any, file: AudioFile, span: tuple[float, float | None], channel: int | None, max_seconds: float
 ) -> None:
-    (start, end), channels = span, container.streams.audio[0].channels
+    (start, end), channels = span, stream.channels
     if channel is not None and not 0 <= channel < channels:
         raise InputError(f"{describe(file)} has no channel {channel:g}: it has {channels}, counted from 0.")
     if start > _LATEST_SECONDS:
         raise InputError(f"{describe(file)} ends before the segment from {start:g} s starts.")
     if max_seconds < float("inf"):
-        last = end or known_seconds(container, file, start + max_seconds + 1) or 0
+        last = end or known_seconds(stream, file, start + max_seconds + 1) or 0
         check_length(file, last - start - LENGTH_SLACK_SECONDS, max_seconds)
 
 

@@ -16,7 +16,7 @@ from ultravox.model.audio.audio_files import (
     describe,
     id3_size,
     length_is_guessed,
-    open_audio,
+    open_track,
     signature,
     stated_seconds,
     with_header,
@@ -34,6 +34,8 @@ _LOUDEST_FLOAT = 64
 # Unrelated channels have as much energy in their sum as in their difference.
 _CANCELLED_SHARE = 0.1
 _MAX_MP3_FRAME_BYTES = 2881
+# Samples of all channels that are held before they are mixed and resampled, as a tiny file may decode to gigabytes.
+_HELD_SAMPLES = 1 << 22
 # A jump in WebM's clock within these bounds is a pause in the recording.
 _PAUSE_SECONDS = (0.1, 600)
 
@@ -70,13 +72,16 @@ def _as_float(samples: np.ndarray) -> np.ndarray:
     return samples.astype(np.float32) / half_range - (samples.dtype.kind == "u")
 
 
-def _at_unit_scale(samples: np.ndarray) -> np.ndarray:
+def _holds_integers(samples: np.ndarray) -> bool:
     """Some programs store 16-bit values as floats without dividing them."""
-    peak = float(np.abs(samples).max(initial=0))
-    if not np.isfinite(peak):
-        raise InputError("The audio holds NaN or infinite samples.")
-    if 1 < peak <= 2**15 and (samples == samples.round()).all():
+    return samples.dtype.kind == "f" and 1 < np.abs(samples).max(initial=0) <= 2**15 and (samples % 1 == 0).all()
+
+
+def _at_unit_scale(samples: np.ndarray) -> np.ndarray:
+    if _holds_integers(samples):
         return samples / 2**15
+    if not np.isfinite(peak := float(np.abs(samples).max(initial=0))):
+        raise InputError("The audio holds NaN or infinite samples.")
     if peak > _LOUDEST_FLOAT:
         raise InputError(f"The audio's samples are floats that reach {peak:g}. Scale them to lie between -1 and 1.")
     return samples
@@ -110,12 +115,14 @@ def read_audio(
     end: float | None = None,
     channel: int | None = None,
     max_seconds: float = float("inf"),
+    track: int | None = None,
 ) -> np.ndarray:
     """Decode a file, or only the segment from `start` to `end` seconds; mix its channels, or take one.
 
-    `max_seconds` is checked from the header, and again while decoding, as a header may not know.
+    `max_seconds` is checked from the header, and again while decoding, as a header may not know. A file with
+    several audio tracks needs a `track`, from 0.
     """
-    return np.concatenate(list(stream_audio(file, start, end, channel, max_seconds)))
+    return np.concatenate(list(stream_audio(file, start, end, channel, max_seconds, track=track)))
 
 
 def stream_audio(
@@ -125,22 +132,28 @@ def stream_audio(
     channel: int | None = None,
     max_seconds: float = float("inf"),
     piece_seconds: float = float("inf"),
+    track: int | None = None,
 ) -> Iterator[np.ndarray]:
     """What `read_audio` gives, in pieces of about `piece_seconds`, so that a long recording is never held whole."""
     av, seconds, heard = require("av", "Reading audio files"), 0.0, 0
-    with open_audio(file) as container:
-        check_header(container, file, (start, end), channel, max_seconds)
-        stated = None if length_is_guessed(container, file) else stated_seconds(container)
+    with open_track(file, track) as stream:
+        check_header(stream, file, (start, end), channel, max_seconds)
+        stated = None if length_is_guessed(stream.container, file) else stated_seconds(stream)
         if end is not None and stated is not None and abs(end - stated) <= _ROUNDED_END_SECONDS:
             end = None
-        blocks = _decode(container, file, start, min(end or float("inf"), start + max_seconds + 1))
+        blocks = _decode(stream, file, start, min(end or float("inf"), start + max_seconds + 1))
+        resampler, is_unscaled = None, False
         try:
-            for rate, channels in _pieces(blocks, piece_seconds):
+            for rate, channels, is_last in _pieces(blocks, piece_seconds):
                 check_length(file, seconds := seconds + channels.shape[1] / rate, max_seconds)
                 if channel is not None and channel >= len(channels):
                     raise InputError(f"{describe(file)} loses its channel {channel} midway.")
-                samples = _as_float(channels)
-                piece = resample(_mixed(samples) if channel is None else samples[channel], rate, SAMPLE_RATE)
+                is_unscaled = is_unscaled or _holds_integers(channels)  # a quiet piece would not show it
+                samples = _as_float(channels / 2**15 if is_unscaled else channels)
+                piece = _mixed(samples) if channel is None else np.ascontiguousarray(samples[channel])
+                if rate != SAMPLE_RATE:
+                    resampler = resampler or require("soxr", "Resampling").ResampleStream(rate, SAMPLE_RATE, 1)
+                    piece, resampler = resampler.resample_chunk(piece, is_last), None if is_last else resampler
                 heard += len(piece)
                 yield piece
         except av.FFmpegError as error:
@@ -153,21 +166,22 @@ def stream_audio(
         raise InputError(f"{describe(file)} {f'ends before {start:g} s' if start else 'is empty'}.")
 
 
-def _pieces(blocks: Iterator[tuple[int, np.ndarray]], seconds: float) -> Iterator[tuple[int, np.ndarray]]:
-    """Joins blocks up to a length. Files that were joined may each have their own rate and channels."""
-    for (rate, _), run in itertools.groupby(blocks, lambda block: (block[0], len(block[1]))):
-        held, length = [], 0
+def _pieces(blocks: Iterator[tuple[int, np.ndarray]], seconds: float) -> Iterator[tuple[int, np.ndarray, bool]]:
+    """Joins blocks up to a length, and marks the last at a rate. Files that were joined may each have their own."""
+    for (rate, channels), run in itertools.groupby(blocks, lambda block: (block[0], len(block[1]))):
+        held: list[np.ndarray] = []
+        length = 0
         for _, block in run:
-            held.append(block)
-            if (length := length + block.shape[1]) >= seconds * rate:
-                yield rate, np.concatenate(held, axis=1)
+            if length >= min(seconds * rate, _HELD_SAMPLES / channels):
+                yield rate, np.concatenate(held, axis=1), False
                 held, length = [], 0
-        if held:
-            yield rate, np.concatenate(held, axis=1)
+            held.append(block)
+            length += block.shape[1]
+        yield rate, np.concatenate(held, axis=1), True
 
 
-def _frames(container: Any, file: AudioFile) -> Iterator[Any]:
-    av, stream = require("av", "Reading audio files"), container.streams.audio[0]
+def _frames(stream: Any, file: AudioFile) -> Iterator[Any]:
+    av, container = require("av", "Reading audio files"), stream.container
     decoder, tag_end, last = stream, None, None
     if stream.codec_context.name.endswith("le") and signature(file) == b"RIFX":
         # FFmpeg reads a big-endian WAV's header rightly, and then its samples as little-endian.
@@ -191,27 +205,29 @@ def _frames(container: Any, file: AudioFile) -> Iterator[Any]:
         check_wav_ends(file, last.pos + last.size, (stream.bit_rate or 0) / 8 * LENGTH_SLACK_SECONDS)
 
 
-def _decode(container: Any, file: AudioFile, start: float, end: float) -> Iterator[tuple[int, np.ndarray]]:
+def _decode(stream: Any, file: AudioFile, start: float, end: float) -> Iterator[tuple[int, np.ndarray]]:
     """Blocks of (channels, samples) between two times, each with its rate."""
-    stream = container.streams.audio[0]
+    container = stream.container
     origin, may_pause = max(stream.start_time or 0, 0), "webm" in container.format.name
     seeking = start > _SEEK_MARGIN_SECONDS
     if seeking:
         container.seek(origin + int((start - _SEEK_MARGIN_SECONDS) / stream.time_base), stream=stream)
     position, rate = 0, 0
-    for frame in _frames(container, file):
+    for frame in _frames(stream, file):
         is_first, position, rate = not rate, round(position * frame.sample_rate / (rate or 1)), frame.sample_rate
-        block = frame.to_ndarray()
+        block, pause = frame.to_ndarray(), 0
         block = block if frame.format.is_planar else block.reshape(-1, frame.layout.nb_channels).T
         if frame.pts is not None and ((is_first and seeking) or may_pause):
             clock = round((frame.pts - origin) * stream.time_base * rate)
             if is_first and seeking:
                 position = clock
             elif _PAUSE_SECONDS[0] < (clock - position) / rate < _PAUSE_SECONDS[1]:
-                block = np.pad(block, ((0, 0), (clock - position, 0)))
-        first, position = position, position + block.shape[1]
-        stop = None if position <= end * rate else max(round(end * rate) - first, 0)
-        if (kept := block[:, max(round(start * rate) - first, 0) : stop]).size:
-            yield rate, kept
-        if position >= end * rate:
-            return
+                pause = clock - position
+        silence = (np.zeros((len(block), min(rate, left)), block.dtype) for left in range(pause, 0, -rate))
+        for part in itertools.chain(silence, [block]):
+            first, position = position, position + part.shape[1]
+            stop = None if position <= end * rate else max(round(end * rate) - first, 0)
+            if (kept := part[:, max(round(start * rate) - first, 0) : stop]).size:
+                yield rate, kept
+            if position >= end * rate:
+                return

@@ -11,6 +11,7 @@ from typing import Any
 
 from ultravox.cli.launcher import usable_cores
 from ultravox.data.augment.augmentation import read_augmentations
+from ultravox.data.checksums import clips_checksum, noise_checksum
 from ultravox.data.data_set import DataSet, SkippedRow
 from ultravox.data.mix import Mix
 from ultravox.data.opening import cache_folder_of, open_sets
@@ -121,6 +122,10 @@ def _identity(settings: TrainSettings, setup: ModelSetup, mix: Mix | None, steps
     streams = any(data_set.source.is_stream for data_set in sets)
     derived = {
         "train_sets": [data_set.identity() for data_set in sets],
+        "the checksum of train_sets' audio files": ranks.on_first(lambda: [clips_checksum(one) for one in sets]),
+        "the checksum of the noise files": ranks.on_first(
+            lambda: noise_checksum(read_augmentations(settings.train_augmentations, "train_augmentations"))
+        ),
         "the global batch (batch_size x grad_accum_steps x num_processes)": mix and mix.global_batch,
         "the number of steps (max_steps or num_epochs)": steps,
         "num_processes, which splits streams,": ranks.size if streams else None,
@@ -157,7 +162,7 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
     if settings.backend == "xla":
         check_for_xla(settings, setup.config)
     processor, tokenizer = set_up_processor(settings, setup)
-    adopt_conversations(processor, train_sets, settings.loss_mask_type)
+    adopt_conversations(processor, train_sets)
     fill_in_context(processor.config)
     packs = settings.backend != "xla"
     collator = Collator(

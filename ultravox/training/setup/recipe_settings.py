@@ -84,7 +84,7 @@ class RecipeSettings:
 
     loss_config: LossSettings = field(default_factory=LossSettings)
     loss_mask_type: str = "last_assistant"
-    """The tokens under loss: last_assistant, all_assistant, after_audio or all."""
+    """The tokens under loss: last_assistant (with any tool calls before it), all_assistant, after_audio or all."""
     max_response_tokens: int | None = None
     """Cut the last reply to this many tokens. A cut reply has no end of turn."""
 
