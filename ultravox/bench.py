@@ -9,6 +9,7 @@ from ultravox.benchmark.matrix import read_scenarios, run_scenario
 from ultravox.benchmark.tables import markdown_table, write_results
 from ultravox.cli.terminal import run_command
 from ultravox.runtime.durable_files import make_output_folder
+from ultravox.runtime.outputs import refuse_foreign_reports
 
 
 def main(argv: Sequence[str]) -> None:
@@ -20,6 +21,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--output_dir", "--output-dir", default="runs/bench", help="Where the CSV, table and plot go.")
     arguments = parser.parse_args(argv)
     scenarios, folder, rows = read_scenarios(arguments.scenarios), make_output_folder(Path(arguments.output_dir)), []
+    refuse_foreign_reports(*(folder / f"results.{kind}" for kind in ("csv", "md", "png")))
     for name, keys in scenarios.items():
         rows.append(run_scenario(name, keys))
         write_results(rows, folder)  # after each, so that an interrupted benchmark keeps its rows

@@ -94,7 +94,7 @@ def test_a_mistake_ends_in_one_message_and_leaves_the_folder_free(options, messa
     error = capsys.readouterr().err
     assert message in error.splitlines()[-1]
     assert "Traceback" not in error
-    assert {path.name for path in tmp_path.iterdir()} <= {".lock"}
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_shape_set_against_the_loaded_model_is_refused(overfitted, rows, tmp_path, capsys):

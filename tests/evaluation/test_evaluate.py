@@ -63,15 +63,20 @@ def test_sampled_replies_depend_on_the_seed_and_not_on_the_batch(family, rows, t
 
 def test_a_killed_evaluation_continues_where_it_was(overfitted, rows, tmp_path, log):
     listed = [row | {"audio": rows.replace("rows.jsonl", row["audio"])} for row in read_rows(rows)]
-    manifest, work = write_rows(tmp_path / "rows.jsonl", listed * 10), tmp_path / "killed/predictions.partial-work"
-    flags = words(overfitted[0], manifest, work.parent, "--eval_batch_size", 1)
+    manifest, work = (
+        write_rows(tmp_path / "rows.jsonl", listed * 10),
+        tmp_path / "killed/evaluate.ultravox-work/journal",
+    )
+    flags = words(overfitted[0], manifest, work.parents[1], "--eval_batch_size", 1)
     with subprocess.Popen([sys.executable, "-m", "ultravox.evaluate", *flags]) as process:
         while process.poll() is None and not (work.exists() and work.read_bytes().count(b"\n") > 3):
             time.sleep(0.005)
         os.kill(process.pid, signal.SIGKILL)
     with pytest.raises(InputError, match="unfinished work on other input"):
-        predicted(overfitted[0], manifest, work.parent, "--eval_max_tokens", 3)
-    assert predicted(overfitted[0], manifest, work.parent) == predicted(overfitted[0], manifest, tmp_path / "straight")
+        predicted(overfitted[0], manifest, work.parents[1], "--eval_max_tokens", 3)
+    assert predicted(overfitted[0], manifest, work.parents[1]) == predicted(
+        overfitted[0], manifest, tmp_path / "straight"
+    )
     assert "Continuing" in log.text and not work.exists()
 
 

@@ -117,7 +117,7 @@ def test_respond_retries_a_server_and_continues_after_it_fails(rows, tmp_path, m
             run("respond", rows, tmp_path / "out.jsonl", *flags)
         with pytest.raises(InputError, match="other input or options"):
             run("respond", rows, tmp_path / "out.jsonl", *flags, "--max_tokens", 5)
-        with next(tmp_path.glob("out.partial*")).open("a") as journal:
+        with (tmp_path / "out.jsonl.ultravox-work/journal").open("a") as journal:
             journal.write('{"rows": [{"cut by a ki')
         written = read_rows(run("respond", rows, tmp_path / "out.jsonl", *flags))
     assert len(asked) == 22

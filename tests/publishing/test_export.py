@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from tests.exports import exported, logits
 from tests.recordings import read_rows
 from ultravox import export
 from ultravox.model.input_errors import InputError
-from ultravox.runtime.durable_files import locked
+from ultravox.runtime.outputs import workspace
 from ultravox.training.setup.demo import CORPUS
 
 
@@ -116,13 +117,24 @@ def test_a_model_that_a_format_cannot_hold_is_refused(options, flags, message, r
 
 
 def test_a_second_export_leaves_the_first_ones_work_alone(overfitted, tmp_path):
-    (tmp_path / "out.partial").mkdir()
-    (tmp_path / "out.partial/half").touch()
-    with locked(tmp_path / "out.partial-lock"), pytest.raises(InputError, match="Another command is using"):
-        exported(tmp_path / "out", overfitted[0])
-    assert (tmp_path / "out.partial/half").exists()
-    assert not (exported(tmp_path / "out", overfitted[0]) / "half").exists()
+    with workspace(tmp_path, "out") as work:
+        (work / "half").touch()
+        with pytest.raises(InputError, match="Another command is using"):
+            exported(tmp_path / "out", overfitted[0])
+        assert (work / "half").exists()
+    exported(tmp_path / "out", overfitted[0])
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_a_model_named_like_unfinished_work_is_kept(overfitted, tmp_path):
+    for name in ("mine.partial", "mine.ultravox-work"):
+        shutil.copytree(overfitted[0], tmp_path / name)
+    with pytest.raises(InputError, match=r"mine\.ultravox-work already exists"):
+        exported(tmp_path / "mine", tmp_path / "mine.ultravox-work")
+    (tmp_path / "mine.ultravox-work").rename(tmp_path / "other")
+    assert (exported(tmp_path / "mine", tmp_path / "mine.partial") / "model.safetensors").exists()
+    for name in ("mine.partial", "other"):
+        assert sorted(os.listdir(tmp_path / name)) == sorted(os.listdir(overfitted[0]))
 
 
 def test_only_the_hf_export_takes_a_model_with_hints(rows, tmp_path, log):

@@ -56,7 +56,7 @@ def kill_once(moment, words, folder, cache, log):
             wait_until(lambda: steps_logged(folder) > steps, process, log)
         family = psutil.Process(process.pid).children(recursive=True)
         if moment == "save":
-            wait_until(lambda: any(folder.glob("checkpoint-*.partial/config.json")), process, log)
+            wait_until(lambda: any(folder.glob("*-work/*/checkpoint-*.partial/config.json")), process, log)
         (os.kill if moment == "launcher" else os.killpg)(process.pid, signal.SIGKILL)
         process.wait()
         assert_all_end(family)

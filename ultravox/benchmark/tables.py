@@ -2,11 +2,13 @@
 
 import csv
 import importlib.util
+import io
 import logging
 from pathlib import Path
 from typing import Any
 
 from ultravox.benchmark.matrix import Row
+from ultravox.runtime.outputs import write_report
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +46,7 @@ def markdown_table(rows: list[Row]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) + "\n" + "".join(setups)
 
 
-def _plot(rows: list[Row], path: Path) -> None:
+def _plot(rows: list[Row]) -> bytes:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 1.2 + 0.4 * len(rows)), layout="constrained")
@@ -57,16 +59,17 @@ def _plot(rows: list[Row], path: Path) -> None:
         axes.set_title(heading)
         axes.margins(x=0.15)
     axes.invert_yaxis()
-    figure.savefig(path, dpi=110)
+    figure.savefig(picture := io.BytesIO(), format="png", dpi=110)
+    return picture.getvalue()
 
 
 def write_results(rows: list[Row], folder: Path) -> None:
-    with (folder / "results.csv").open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, _COLUMNS)
-        writer.writeheader()
-        writer.writerows({key: _as_text_cell(value) for key, value in row.items()} for row in rows)
-    (folder / "results.md").write_text(markdown_table(rows), encoding="utf-8")
+    writer = csv.DictWriter(table := io.StringIO(), _COLUMNS)
+    writer.writeheader()
+    writer.writerows({key: _as_text_cell(value) for key, value in row.items()} for row in rows)
+    write_report(folder / "results.csv", table.getvalue())
+    write_report(folder / "results.md", markdown_table(rows))
     if importlib.util.find_spec("matplotlib"):
-        _plot(rows, folder / "results.png")
+        write_report(folder / "results.png", _plot(rows))
     else:
         log.warning("There is no plot, as matplotlib is not installed.")

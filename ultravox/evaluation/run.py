@@ -25,13 +25,13 @@ from ultravox.model.request import Options
 from ultravox.model.steering.call_constraint import require_llguidance
 from ultravox.model.weights.model_files import current_revision, portable_id
 from ultravox.model.weights.wandb_artifacts import local_source
-from ultravox.runs.history import read_history
+from ultravox.runs.history import RESULTS_FILE, read_history
 from ultravox.runtime.durable_files import make_output_folder
 from ultravox.runtime.hardware import choose_device, choose_dtype, tune_allocator
 from ultravox.runtime.journal import Journal, journal
+from ultravox.runtime.outputs import JOURNAL, refuse_foreign_reports, workspace
 from ultravox.runtime.ranks import Ranks, join_ranks
 
-_UNFINISHED_FILE = "predictions.partial-work"
 # Only for judging whether compiling pays.
 _TYPICAL_PROMPT_TOKENS, _TYPICAL_REPLY_TOKENS = 64, 32
 
@@ -63,7 +63,9 @@ def score_model(
             identity = [weights, processor.config.to_dict(), processor.tokenizer.chat_template]
             identity += [dataclasses.asdict(options), settings.seed, settings.eval_augmentations, settings.eval_turns]
             identity += [(one.entry.name, one.max_seconds, one.identity()) for one in sets]
-            opened.append(stack.enter_context(journal(folder / _UNFINISHED_FILE, identity)))
+            refuse_foreign_reports(*(folder / name for name in (RESULTS_FILE, "predictions.jsonl", "report.html")))
+            work = stack.enter_context(workspace(folder, "evaluate"))
+            opened.append(stack.enter_context(journal(work / JOURNAL, identity)))
 
         ranks.on_first(open_journal)
         own_journal = opened[0] if opened else None

@@ -24,7 +24,7 @@ from ultravox.model.network.config import UltravoxConfig
 from ultravox.model.network.encoders import WHISPER
 from ultravox.model.request import CheckedRequest, Request
 from ultravox.runs.history import RESULTS_FILE
-from ultravox.runtime.durable_files import write_atomically
+from ultravox.runtime.outputs import write_report
 
 log = logging.getLogger(__name__)
 
@@ -180,11 +180,11 @@ class Evaluator:
                 row |= {"reference": answer.reference, "prediction": answer.prediction, "message": answer.message}
                 row |= {name: line.answered[place].prediction for name, line in lines.items() if place in line.answered}
                 rows.append(json.dumps(row, ensure_ascii=False) + "\n")
-        write_atomically(folder / "predictions.jsonl", rows)
+        write_report(folder / "predictions.jsonl", "".join(rows))
         reports = [self._report(*one) for one in work]
         results = {report.name: report.scores for report in reports}
-        write_atomically(folder / "report.html", render_report(reports, *page))
-        write_atomically(folder / RESULTS_FILE, json.dumps(results, indent=2, ensure_ascii=False) + "\n")
+        write_report(folder / "report.html", render_report(reports, *page))
+        write_report(folder / RESULTS_FILE, json.dumps(results, indent=2, ensure_ascii=False) + "\n")
         log.info("Wrote %s, with predictions.jsonl and report.html beside it.", folder / RESULTS_FILE)
         return results
 

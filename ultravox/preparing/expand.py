@@ -11,8 +11,9 @@ from ultravox.model.chat.chat_text import as_literal
 from ultravox.model.input_errors import InputError
 from ultravox.preparing.grammar import Draw, Intent, Slot, Template
 from ultravox.preparing.intent_files import read_intents
-from ultravox.preparing.jobs import Values, new_manifest, write_jsonl
+from ultravox.preparing.jobs import Values, manifest_path, write_jsonl
 from ultravox.preparing.settings import ExpandSettings
+from ultravox.runtime.outputs import refuse_taken
 
 log = logging.getLogger(__name__)
 
@@ -93,8 +94,8 @@ def run(settings: ExpandSettings) -> None:
         raise InputError(f"--count must be from 1 to {MAX_COUNT}, not {settings.count}.")
     if not 0 <= settings.optional_share <= 1:
         raise InputError(f"--optional_share must be from 0 to 1, not {settings.optional_share:g}.")
-    output, intents = new_manifest(settings.output), read_intents(settings.input)
+    output, intents = manifest_path(settings.output), read_intents(settings.input)
+    refuse_taken(output)
     if settings.count < len(intents):
         log.warning("--count is below the number of intents, so %d get no row.", len(intents) - settings.count)
-    output.parent.mkdir(parents=True, exist_ok=True)
     write_jsonl(output, _rows(intents, settings))

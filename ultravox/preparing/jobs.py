@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import logging
 import os
@@ -21,9 +22,11 @@ from ultravox.data.sources.records import TEXT_COLUMNS, column_name
 from ultravox.model.audio.audio_files import open_audio
 from ultravox.model.chat.messages import TOKEN_BREAK
 from ultravox.model.input_errors import InputError, MissingPackage
+from ultravox.model.weights.model_files import current_revision
 from ultravox.preparing.settings import TaskSettings
-from ultravox.runtime.durable_files import PARTIAL_SUFFIX, remove, write_atomically
+from ultravox.runtime.durable_files import explained_write_errors
 from ultravox.runtime.journal import journal
+from ultravox.runtime.outputs import JOURNAL, STAGED, publish, refuse_taken, work_folder, workspace
 
 log = logging.getLogger(__name__)
 
@@ -35,21 +38,42 @@ _COUNTS = ("batch_size", "max_tokens", "rows_per_shard", "max_samples")
 _SPAN_COLUMNS = ("start", "end", "channel", "audio_track")
 
 
+def _write_rows(path: Path, rows: Iterable[Any]) -> None:
+    with explained_write_errors(path), path.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
 def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
-    write_atomically(path, (json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+    """For a task with no `Job`."""
+    with workspace(path.parent, path.name) as work:
+        _write_rows(work / STAGED / path.name, rows)
+        publish(work)
 
 
-def new_manifest(output: str) -> Path:
-    path = Path(output).expanduser().absolute()
-    if path.suffix != ".jsonl":
+def manifest_path(output: str) -> Path:
+    if (path := Path(output).expanduser().absolute()).suffix != ".jsonl":
         raise InputError(f"--output must be a .jsonl file, not {output}.")
-    _refuse_used(path)
     return path
 
 
-def _refuse_used(output: Path) -> None:
-    if output.is_file() or (output.is_dir() and any(output.iterdir())):
-        raise InputError(f"{output} already exists, and is never overwritten. Choose another --output.")
+def free_name(folder: Path, stem: str, ending: str) -> str:
+    """A manifest that was renamed leaves its clips and its list of skipped rows under its old name."""
+    names = (f"{stem}{'' if number == 1 else f'_{number}'}{ending}" for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(folder / name))
+
+
+def file_version(file: str | Path) -> list[int]:
+    """Changes when the file is edited or replaced, even by one with its size and time."""
+    with contextlib.suppress(OSError):
+        status = os.stat(file)
+        return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return []
+
+
+def model_version(source: str) -> list[Any]:
+    """A local model's template and generation config count too."""
+    files = sorted(file for kind in ("json", "jinja", "safetensors") for file in Path(source).glob(f"*.{kind}"))
+    return [current_revision(source, "model"), *map(file_version, files)]
 
 
 def _as_json(value: Any) -> Any:
@@ -91,34 +115,42 @@ class Job:
         if not (settings.input and settings.output):
             raise InputError("Give --input and --output.")
         at_least(1, settings, *(key for key in _COUNTS if hasattr(settings, key)))
-        self.settings, self.output = settings, Path(settings.output).expanduser().absolute()
-        self.folder = self.output if into_folder else self.output.parent
-        self._journal_path = (self.output / "work" if into_folder else self.output).with_suffix(
-            PARTIAL_SUFFIX + "-work"
-        )
-        if not into_folder and not self._journal_path.exists():
-            new_manifest(settings.output)
-        elif not self._journal_path.exists():
-            _refuse_used(self.output)
         use = one_of("input_split", settings.input_split, ("train", "validation", "test"))
         args = DatasetArgs(max_samples=settings.max_samples)
         (self.data_set,) = open_sets(
             [SetChoice(settings.input)], settings.data_sets, args, use, cache_dir=settings.cache_dir
         )
-        self.audio_folder = self.output / "audio" if into_folder else self.output.with_name(f"{self.output.stem}_audio")
+        self.settings, self._into_folder = settings, into_folder
+        self.output = Path(settings.output).expanduser().absolute() if into_folder else manifest_path(settings.output)
+        self.folder, self._name = (self.output, "prepare") if into_folder else (self.output.parent, self.output.name)
+        self.staged = work_folder(self.folder, self._name) / STAGED
+        with workspace(self.folder, self._name) as work:  # before any model loads
+            refuse_taken(*sorted(set(self.output.iterdir()) - {work}) if into_folder else [self.output])
+            # The rows that a killed job finished already name its folder of clips.
+            begun = [path.name for path in self.staged.iterdir() if path.is_dir()]
+        self._audio_name = (
+            "audio" if into_folder else next(iter(begun), free_name(self.folder, self.output.stem, "_audio"))
+        )
+
+    def write(self, name: str, rows: Iterable[Any]) -> None:
+        _write_rows(self.staged / name, rows)
+
+    def save_audio(self, name: str, content: bytes) -> str:
+        """Returns the path that a row gives for it."""
+        (self.staged / self._audio_name).mkdir(exist_ok=True)
+        (self.staged / self._audio_name / name).write_bytes(content)
+        return f"{self._audio_name}/{name}"
 
     def manifest_row(self, values: Values, index: int) -> Values:
         """`plain_columns`, with paths relative to the output. Embedded audio is written out as files."""
         clips, paths = values["audio"], []
         for number, clip in enumerate(clips):
-            file = clip.file
-            if isinstance(file, bytes):
-                with open_audio(file) as container:
+            if isinstance(clip.file, bytes):
+                with open_audio(clip.file) as container:
                     extension = container.format.name.split(",")[0].replace("mov", "m4a").replace("matroska", "webm")
-                self.audio_folder.mkdir(parents=True, exist_ok=True)
-                (path := self.audio_folder / f"{index:08}-{number}.{extension}").write_bytes(file)
-                file = str(path)
-            paths.append(os.path.relpath(os.path.realpath(file), self.folder.resolve()))
+                paths.append(self.save_audio(f"{index:08}-{number}.{extension}", clip.file))
+            else:
+                paths.append(os.path.relpath(os.path.realpath(clip.file), self.folder.resolve()))
         if not clips:
             return {name: value for name, value in values.items() if name != "audio"}
         if len(clips) == 1:
@@ -128,9 +160,36 @@ class Job:
 
     def abandon(self) -> None:
         """For work that cannot be finished with these options, so that the corrected command finds the output free."""
-        self._journal_path.unlink()
-        if self.folder == self.output:  # it was empty at the start, so its audio is this job's
-            remove(self.audio_folder)
+        self.staged.with_name(JOURNAL).unlink()
+
+    def _versions(self, indices: range, files_of: Callable[[Path], list[Path]]) -> list[list[int]]:
+        """Of the files that the rows name. The set's fingerprint covers the rows, and any audio inside them."""
+        files: list[Path] = []
+        for row in [] if self.data_set.source.is_stream else map(self.data_set.row, indices):
+            with contextlib.suppress(InputError):
+                clips = read_clips(columns_of(row.record, row.entry), row.record.folder)
+                files += [file for clip in clips if isinstance(clip.file, str) for file in files_of(Path(clip.file))]
+        return list(map(file_version, files))
+
+    def _batch(
+        self, indices: range, read: Callable[[Row, int], Any], finish: Callable[[list[Any]], list[Any]]
+    ) -> Values:
+        rows, kept, problems = {index: self.data_set.row(index) for index in indices}, {}, {}
+        for index, row in rows.items():
+            try:
+                kept[index] = read(row, index)
+            except MissingPackage:
+                raise
+            except InputError as error:
+                problems[index] = error
+        try:
+            results = dict(zip(kept, finish(list(kept.values())) if kept else [], strict=False))
+        except InputError as error:
+            first = rows[indices[0]].record
+            raise InputError(f"In the {len(rows)} row(s) from {first.file}, line {first.line}: {error}") from error
+        problems |= {index: result for index, result in results.items() if isinstance(result, InputError)}
+        skipped = [dataclasses.asdict(SkippedRow.of(rows[index], problems[index])) for index in sorted(problems)]
+        return {"rows": [result for index, result in results.items() if index not in problems], "skipped": skipped}
 
     @contextlib.contextmanager
     def run(
@@ -139,34 +198,42 @@ class Job:
         batch_size: int,
         read: Callable[[Row, int], Any],
         finish: Callable[[list[Any]], list[Any]] = list,
+        tools: Any = None,
+        files_of: Callable[[Path], list[Path]] = lambda recording: [recording],
     ) -> Iterator[Callable[[], Iterator[Any]]]:
         """`read` takes each row, and `finish` each batch of what it gave. Yields a way to go through the results.
 
-        A row for which `read` raises InputError is left out, and listed beside the output.
+        A row is left out, and listed, if `read` raises InputError, or `finish` gives one in its place. `tools` is the
+        version of the model or voices, and `files_of` is what the task reads for a recording.
         """
 
         def work(indices: range) -> Values:
-            kept, skipped = [], []
-            for index in indices:
-                row = self.data_set.row(index)
-                try:
-                    kept.append(read(row, index))
-                except MissingPackage:
-                    raise
-                except InputError as error:
-                    skipped.append(dataclasses.asdict(SkippedRow.of(row, error)))
-            return {"rows": finish(kept) if kept else [], "skipped": skipped}
+            return {"versions": self._versions(indices, files_of)} | self._batch(indices, read, finish)
 
-        identity = [type(self.settings).__name__, dataclasses.asdict(self.settings), self.data_set.source.fingerprint]
-        with journal(self._journal_path, identity) as opened:
-            opened.work_through(self.data_set.size, batch_size, work, label)
+        def changed(batches: Iterator[Values]) -> Iterator[int]:
+            for number, batch in enumerate(batches):
+                if batch["versions"] != self._versions(rows[number * batch_size :][:batch_size], files_of):
+                    yield number
+
+        rows, fingerprint = range(self.data_set.size), self.data_set.source.fingerprint
+        identity = [type(self.settings).__name__, dataclasses.asdict(self.settings), fingerprint, tools]
+        with (
+            workspace(self.folder, self._name) as folder,
+            explained_write_errors(self.output),
+            journal(folder / JOURNAL, identity) as opened,
+        ):
+            opened.keep_first(next(changed(opened.results()), opened.batches_done))
+            opened.work_through(len(rows), batch_size, work, label)
             skipped = [row for batch in opened.results() for row in batch["skipped"]]
-            if len(skipped) == self.data_set.size:
+            if len(skipped) == len(rows):
                 self.abandon()
                 raise InputError(f"No row can be used. For example, {SkippedRow(**skipped[0])}")
             yield lambda: (row for batch in opened.results() for row in batch["rows"])
             if skipped:
-                name = SKIPPED_FILE if self.folder == self.output else f"{self.output.stem}.{SKIPPED_FILE}"
-                write_jsonl(self.folder / name, skipped)
+                name = (
+                    SKIPPED_FILE if self._into_folder else free_name(self.folder, self.output.stem, f".{SKIPPED_FILE}")
+                )
+                self.write(name, skipped)
                 log.warning("%d row(s) were left out, and are listed in %s.", len(skipped), self.folder / name)
-        log.info("Used %d rows, and wrote %s.", self.data_set.size - len(skipped), self.output)
+            publish(folder)
+        log.info("Used %d rows, and wrote %s.", len(rows) - len(skipped), self.output)

@@ -14,7 +14,6 @@ from ultravox.data.data_set import Row
 from ultravox.model.audio.waveforms import SAMPLE_RATE
 from ultravox.preparing.jobs import Job, Values, plain_columns
 from ultravox.preparing.settings import PackSettings
-from ultravox.runtime.durable_files import PARTIAL_SUFFIX, explained_write_errors, flush_to_disk
 
 _ROWS_PER_GROUP = 64
 _HEADERLESS = (".gsm", ".g722", ".sln")
@@ -57,12 +56,10 @@ def run(settings: PackSettings) -> None:
     def finish(batch: list[Any]) -> list[str]:
         names = dict.fromkeys(name for _, values in batch for name in values)
         table = pa.table({name: _column(name, [values.get(name) for _, values in batch]) for name in names})
-        shard = job.output / f"shard-{batch[0][0] // settings.rows_per_shard:05}.parquet"
-        with explained_write_errors(partial := shard.with_suffix(PARTIAL_SUFFIX)):
-            pyarrow.parquet.write_table(table, partial, row_group_size=_ROWS_PER_GROUP)
-            flush_to_disk(partial)
-            partial.replace(shard)
+        shard = job.staged / f"shard-{batch[0][0] // settings.rows_per_shard:05}.parquet"
+        pyarrow.parquet.write_table(table, shard, row_group_size=_ROWS_PER_GROUP)
         return [shard.name]
 
-    with job.run("Packing", settings.rows_per_shard, read, finish):
-        pass
+    with job.run("Packing", settings.rows_per_shard, read, finish) as results:
+        for shard in set(job.staged.glob("*.parquet")) - {job.staged / name for name in results()}:
+            shard.unlink()  # a killed job's, of rows that can no longer be used

@@ -12,7 +12,7 @@ from ultravox.evaluation.references.text_models import Chat, LocalModel, ServerM
 from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, in_openai_form
 from ultravox.model.chat.reply_reading import Reply
 from ultravox.model.input_errors import InputError
-from ultravox.preparing.jobs import Job, Values, plain_columns, write_jsonl
+from ultravox.preparing.jobs import Job, Values, model_version, plain_columns
 from ultravox.preparing.settings import RespondSettings
 from ultravox.runtime.hardware import tune_allocator
 
@@ -77,8 +77,10 @@ def run(settings: RespondSettings) -> None:
             for (values, _), reply in zip(batch, replies, strict=True)
         ]
 
-    with job.run("Responding", settings.batch_size, read, finish) as results:
-        write_jsonl(job.output, results())
+    with job.run(
+        "Responding", settings.batch_size, read, finish, None if url else model_version(settings.model)
+    ) as results:
+        job.write(job.output.name, results())
         if cut := sum("response_was_cut" in row for row in results()):
             advice = f"Train with max_response_tokens below {settings.max_tokens}, so that no cut is learnt as an end."
             log.warning("%d replies reached --max_tokens. %s", cut, advice)

@@ -17,7 +17,7 @@ from ultravox.data.sources.subtitles import SUBTITLE_SUFFIXES
 from ultravox.model.audio.audio_files import LENGTH_SLACK_SECONDS, open_track
 from ultravox.model.audio.waveforms import SAMPLE_RATE
 from ultravox.model.input_errors import InputError
-from ultravox.preparing.jobs import Job, Values, plain_columns, write_jsonl
+from ultravox.preparing.jobs import Job, Values, plain_columns
 from ultravox.preparing.settings import SegmentSettings
 from ultravox.preparing.speech_spans import SpeechFinder, join_spans
 
@@ -50,6 +50,10 @@ class Cutter:
         if end <= start:
             raise InputError(f"The cue from {start:g} to {values['end']:g} s is empty, or after the recording's end.")
         return BY_SUBTITLES, _timed(values, start, end)
+
+    def files_of(self, recording: Path) -> list[Path]:
+        """A recording, and any labels beside it."""
+        return [recording, *(self._labels(recording.parent).of(recording) if recording.is_file() else [])]
 
     def _subtitles_beside(self, clip: Clip) -> list[Values]:
         if isinstance(clip.file, bytes) or clip != Clip(clip.file, track=clip.track):
@@ -122,8 +126,8 @@ def run(settings: SegmentSettings) -> None:
                 lengths.append(values["duration"])
             yield values
 
-    with job.run("Segmenting", 1, cutter) as results:
-        write_jsonl(job.output, rows(results()))
+    with job.run("Segmenting", 1, cutter, files_of=cutter.files_of) as results:
+        job.write(job.output.name, rows(results()))
         log.info("Made %d rows: %s.", ways.total(), ", ".join(f"{count} {way}" for way, count in ways.items()))
         if too_long := sum(length > settings.max_seconds for length in lengths):
             log.warning("%d cue(s) are longer than --max_seconds by themselves, and were kept whole.", too_long)

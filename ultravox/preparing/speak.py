@@ -1,5 +1,6 @@
 """Voices text with Piper."""
 
+import io
 import json
 import os
 import re
@@ -12,11 +13,10 @@ from huggingface_hub import hf_hub_download
 
 from ultravox.cli.value_checks import at_least
 from ultravox.data.augment.acoustics import household_noise
-from ultravox.data.clips import Clip
 from ultravox.data.data_set import Row
 from ultravox.model.audio.waveforms import SAMPLE_RATE, resample
 from ultravox.model.input_errors import InputError, first_line, require
-from ultravox.preparing.jobs import Job, Values, plain_columns, write_jsonl
+from ultravox.preparing.jobs import Job, Values, file_version, plain_columns
 from ultravox.preparing.settings import SpeakSettings
 from ultravox.preparing.spoken_turns import spoken_messages, unanswered
 
@@ -79,9 +79,10 @@ def run(settings: SpeakSettings) -> None:
     voices = [(Path(name).name, load_voice(name)) for name in settings.voices or DEFAULT_VOICES if settings.takes]
 
     def saved(values: Values, samples: np.ndarray, index: int, ending: str) -> Values:
-        job.audio_folder.mkdir(parents=True, exist_ok=True)
-        soundfile.write(file := job.audio_folder / f"{index:08}{ending}.flac", samples, SAMPLE_RATE)
-        return job.manifest_row(values | {"audio": [Clip(str(file))], "duration": len(samples) / SAMPLE_RATE}, index)
+        # Through memory, as libsndfile does not say why a write failed.
+        soundfile.write(content := io.BytesIO(), samples, SAMPLE_RATE, format="FLAC")
+        file = job.save_audio(f"{index:08}{ending}.flac", content.getvalue())
+        return values | {"audio": file, "duration": len(samples) / SAMPLE_RATE}
 
     def read(row: Row, index: int) -> list[Values]:
         values, rng = plain_columns(row), np.random.default_rng([settings.seed, index])
@@ -100,5 +101,6 @@ def run(settings: SpeakSettings) -> None:
             rows.append(saved(unspoken, _noise(rng), index, "-noise"))
         return rows
 
-    with job.run("Speaking", _BATCH_ROWS, read, lambda batch: [row for rows in batch for row in rows]) as results:
-        write_jsonl(job.output, results())
+    versions = [file_version(name + ending) for name in settings.voices for ending in ("", ".json")]
+    with job.run("Speaking", _BATCH_ROWS, read, tools=versions) as results:
+        job.write(job.output.name, (row for rows in results() for row in rows))

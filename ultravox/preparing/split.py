@@ -8,7 +8,7 @@ from typing import Any
 from ultravox.data.data_set import Row
 from ultravox.data.sources.records import column_name
 from ultravox.model.input_errors import InputError
-from ultravox.preparing.jobs import Job, plain_columns, write_jsonl
+from ultravox.preparing.jobs import Job, plain_columns
 from ultravox.preparing.settings import SplitSettings
 
 log = logging.getLogger(__name__)
@@ -64,6 +64,6 @@ def run(settings: SplitSettings) -> None:
             job.abandon()
             raise
         for name in sorted(set(homes.values())):
-            write_jsonl(job.output / f"{name}.jsonl", (values for group, values in results() if homes[group] == name))
+            job.write(f"{name}.jsonl", (values for group, values in results() if homes[group] == name))
             groups = [group for group, home in homes.items() if home == name]
             log.info("%s: %d rows in %d groups.", name, sum(map(sizes.__getitem__, groups)), len(groups))

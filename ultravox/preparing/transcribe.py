@@ -8,7 +8,7 @@ from ultravox.data.data_set import Row
 from ultravox.evaluation.references.transcriber import Transcriber
 from ultravox.model.audio.waveforms import SAMPLE_RATE
 from ultravox.model.input_errors import InputError
-from ultravox.preparing.jobs import Job, Values, plain_columns, write_jsonl
+from ultravox.preparing.jobs import Job, Values, model_version, plain_columns
 from ultravox.preparing.settings import TranscribeSettings
 
 
@@ -34,5 +34,5 @@ def run(settings: TranscribeSettings) -> None:
                 values["duration"] = sum(map(len, clips)) / SAMPLE_RATE
         return [values for values, _ in batch]
 
-    with job.run("Transcribing", settings.batch_size, read, finish) as results:
-        write_jsonl(job.output, results())
+    with job.run("Transcribing", settings.batch_size, read, finish, model_version(settings.model)) as results:
+        job.write(job.output.name, results())

@@ -27,7 +27,8 @@ from ultravox.publishing.remedies import remedy
 from ultravox.publishing.self_check import SelfCheck, tell_result, warn_of_rounding
 from ultravox.publishing.serving_commands import request_command, server_command
 from ultravox.publishing.settings import ExportSettings
-from ultravox.runtime.durable_files import PARTIAL_SUFFIX, explained_write_errors, flush_to_disk, locked, remove
+from ultravox.runtime.durable_files import explained_write_errors
+from ultravox.runtime.outputs import STAGED, publish, refuse_taken, workspace
 
 log = logging.getLogger(__name__)
 
@@ -104,29 +105,24 @@ def export(settings: ExportSettings) -> None:
     card = render_card(settings, config, packing, same_model and settings.format != "gguf")
     with contextlib.ExitStack() as stack:
         target = folder or Path(stack.enter_context(tempfile.TemporaryDirectory()), "export")
-        partial = target.with_name(target.name + PARTIAL_SUFFIX)
-        # Only with the lock is a partial folder known to be a killed export's.
-        lock = partial.with_name(partial.name + "-lock")
-        stack.enter_context(locked(lock))
-        stack.callback(remove, lock)
-        remove(partial)
-        stack.callback(remove, partial)
+        work = stack.enter_context(workspace(target.parent, target.name))
+        partial = work / STAGED / target.name
         check = SelfCheck.begin(settings.model[0], processor, clips) if clips else None
         gc.collect()
-        with explained_write_errors(partial):
-            partial.mkdir(parents=True)
+        with explained_write_errors(target):
+            refuse_taken(target)  # a killed export may just have been finished
+            partial.mkdir()
             if comparison := _write(settings, processor, packing, partial, check):
                 tell_result(comparison, lambda: remedy(settings, config, packing))
                 card += check_section(comparison)
             (partial / "README.md").write_text(card, encoding="utf-8")
             for file in partial.iterdir():
                 shutil.copymode(partial / "README.md", file)  # safetensors writes files that only their owner can read
-                flush_to_disk(file)
         # The folder gets its name last, so that the same command can be run again after a failed upload.
         if settings.push_to_hub:
             upload(partial, settings.push_to_hub, loads=settings.format != "gguf")
         if folder:
-            partial.replace(folder)
+            publish(work)
             log.info("Wrote %s.", folder)
     if settings.format != "hf":
         location = str(folder) if folder else str(settings.push_to_hub) if settings.format == "vllm" else "."

@@ -1,11 +1,13 @@
 """Records finished batches of a long job, so that the same command continues after a kill."""
 
 import contextlib
+import itertools
 import json
 import logging
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from tqdm import tqdm
 
@@ -18,29 +20,31 @@ log = logging.getLogger(__name__)
 class Journal:
     """A line for the job's `identity`, then a line for each batch's result."""
 
-    def __init__(self, file: BinaryIO, identity: Any) -> None:
-        self._file, self.path = file, Path(file.name)
-        header = json.dumps(identity, sort_keys=True, default=str).encode() + b"\n"
-        self._file.seek(0)
-        first, *sizes = [self._file.readline(), *(len(line) for line in self._file if line.endswith(b"\n"))]
-        if first != header and sizes:
-            raise InputError(f"{self.path} is unfinished work on other input or options. Restore them, or delete it.")
-        # A kill may have cut the last line.
-        self._file.truncate(len(header) + sum(sizes) if first == header else 0)
-        if first != header:
-            self._file.write(header)
-        self.batches_done = len(sizes)
+    def __init__(self, path: Path, identity: Any) -> None:
+        self.path, header = path, json.dumps(identity, sort_keys=True, default=str).encode() + b"\n"
+        self.batches_done = max(sum(1 for _ in self._lines()) - 1, 0)
+        if not self.batches_done:
+            with explained_write_errors(path):
+                path.write_bytes(header)
+        elif next(self._lines()) != header:
+            raise InputError(f"{path} is unfinished work on other input or options. Restore them, or delete it.")
+        self.keep_first(self.batches_done)
+
+    def _lines(self) -> Iterator[bytes]:
+        with self.path.open("rb") as file:
+            yield from (line for line in file if line.endswith(b"\n"))  # a kill may have cut the last
+
+    def keep_first(self, batches: int) -> None:
+        os.truncate(self.path, sum(map(len, itertools.islice(self._lines(), 1 + batches))))
+        self.batches_done = batches
 
     def add(self, result: Any) -> None:
-        with explained_write_errors(self.path, discard=False):
-            self._file.write(json.dumps(result).encode() + b"\n")
-            self._file.flush()
+        with explained_write_errors(self.path), self.path.open("ab") as file:
+            file.write(json.dumps(result).encode() + b"\n")
         self.batches_done += 1
 
     def results(self) -> Iterator[Any]:
-        self._file.seek(0)
-        self._file.readline()
-        return map(json.loads, self._file)
+        return map(json.loads, itertools.islice(self._lines(), 1, None))
 
     def work_through(
         self, rows: int, batch_size: int, work: Callable[[range], Any], label: str, unit: str = "row"
@@ -58,12 +62,12 @@ class Journal:
 @contextlib.contextmanager
 def journal(path: Path, identity: Any) -> Iterator[Journal]:
     """The journal is deleted once the block has ended without an error."""
-    with locked(path), path.open("a+b") as file:
-        opened = Journal(file, identity)
+    with locked(path):
+        opened = Journal(path, identity)
         try:
             yield opened
         except BaseException:
             if not opened.batches_done:
                 path.unlink(missing_ok=True)
             raise
-        path.unlink()
+        path.unlink(missing_ok=True)

@@ -8,13 +8,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ultravox.data.skip_log import SKIPPED_FILE
+from ultravox.model.carried_code import CODE_MODULE
 from ultravox.model.input_errors import InputError
+from ultravox.runs.history import METRICS_FILE
 from ultravox.runs.records import IDENTITY_FILE, SETTINGS_FILE
-from ultravox.runtime.durable_files import PARTIAL_SUFFIX, locked, remove, write_atomically
+from ultravox.runtime.durable_files import write_atomically
+from ultravox.runtime.outputs import refuse_taken, workspace
 from ultravox.training.checkpoints import sealing
 from ultravox.training.checkpoints.progress import FLOAT16_LOSS_SCALE, PROGRESS_FILE, Progress
 
 WEIGHTS_FILE = "model.safetensors"
+# These must be free when a run starts. From then on, its identity file shows that they are its own.
+_NAMES_OF_A_RUN: tuple[str, ...] = (SETTINGS_FILE, PROGRESS_FILE, METRICS_FILE, SKIPPED_FILE, f"{CODE_MODULE}.py")
+_NAMES_OF_A_RUN += ("*processor_config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja")
+_NAMES_OF_A_RUN += ("profile", "checkpoint-[0-9]*", "warm-start-[0-9]*")
 # Ranks of a killed launcher take a moment to notice.
 _LOCK_WAIT_SECONDS = 3.0
 
@@ -33,11 +41,13 @@ class Start:
 
 
 def refuse_used_folder(folder: Path, resume: bool) -> None:
-    started = (folder / IDENTITY_FILE).exists() or sealing.checkpoint_steps(folder)
+    started = (folder / IDENTITY_FILE).exists() or any(folder.glob(f"{sealing.CHECKPOINT}-*/{PROGRESS_FILE}"))
     if started and not resume:
         raise InputError(f"{folder} already holds a run. Continue it with --resume, or choose another output_dir.")
     if not started and any((folder / name).exists() for name in (WEIGHTS_FILE, "config.json")):
         raise InputError(f"{folder} already holds a model, which a run would overwrite. Choose another output_dir.")
+    if not started:
+        refuse_taken(*(path for pattern in _NAMES_OF_A_RUN for path in folder.glob(pattern)))
 
 
 def _is_finished(folder: Path) -> bool:
@@ -58,9 +68,6 @@ def _find_start(folder: Path, refuse_changes: Callable[[Any], None], fallback: P
         refuse_changes(json.loads((folder / IDENTITY_FILE).read_bytes()))
     for path in damaged:
         sealing.set_aside(path)
-    for pattern in ("checkpoint-*", f"{sealing.WARM_START}-*", "model"):
-        for path in folder.glob(pattern + PARTIAL_SUFFIX):
-            remove(path)
     return Start(checkpoint, warm_start)
 
 
@@ -70,7 +77,7 @@ def claim(folder: Path, resume: bool, refuse_changes: Callable[[Any], None], fal
 
     `refuse_changes` is given the identity of the run that would be continued.
     """
-    with locked(folder / ".lock", _LOCK_WAIT_SECONDS):
+    with workspace(folder, sealing.WORK_NAME, _LOCK_WAIT_SECONDS):
         refuse_used_folder(folder, resume)
         yield _find_start(folder, refuse_changes, fallback)
 
@@ -84,5 +91,5 @@ def mark_started(folder: Path, identity: dict[str, Any], settings_text: str) -> 
 def mark_finished(folder: Path, progress: Progress) -> None:
     """Called once the final model is saved, so that a resumed run takes no step again, even with no checkpoint."""
     dataclasses.replace(progress, final_weights=sealing.checksum(folder / WEIGHTS_FILE)).save(folder)
-    for saved in folder.glob(f"{sealing.WARM_START}-*"):
-        remove(saved)
+    for step in sealing.checkpoint_steps(folder, sealing.WARM_START):
+        sealing.remove(sealing.checkpoint_path(folder, step, sealing.WARM_START))

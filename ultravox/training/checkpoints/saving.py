@@ -14,7 +14,8 @@ from transformers.trainer import TRAINER_STATE_NAME
 from ultravox.engine.loading.sharding import assign, release_gathered
 from ultravox.model.audio.processor import UltravoxProcessor
 from ultravox.model.weights.model_files import open_weights
-from ultravox.runtime.durable_files import PARTIAL_SUFFIX, explained_write_errors, flush_to_disk, write_atomically
+from ultravox.runtime.durable_files import explained_write_errors, flush_to_disk, write_atomically
+from ultravox.runtime.outputs import publish, work_folder
 from ultravox.runtime.ranks import Ranks
 from ultravox.training.checkpoints import sealing
 from ultravox.training.checkpoints.run_folder import SETTINGS_FILE, WEIGHTS_FILE
@@ -39,14 +40,15 @@ class Saver:
     def write_model(self, folder: Path) -> list[Path]:
         """The files replace those in `folder` only once all are on disk, the weights last. The first rank gets them."""
         release_gathered(self.root)
-        first, partial, files = self.ranks.is_first, folder / f"model{PARTIAL_SUFFIX}", []
-        with explained_write_errors(partial):
+        first, partial, files = self.ranks.is_first, work_folder(self.folder, sealing.WORK_NAME) / "model", []
+        with explained_write_errors(folder):
             if first:
                 partial.mkdir(parents=True, exist_ok=True)
                 self.root.model.save_definition(partial)
                 self.processor.save_pretrained(partial)
             write_weights(self.root.model.state_dict(), partial / WEIGHTS_FILE if first else None)
             if first:
+                folder.mkdir(parents=True, exist_ok=True)
                 for file in sorted(partial.iterdir(), key=lambda file: file.name == WEIGHTS_FILE):
                     flush_to_disk(file)
                     files.append(file.replace(folder / file.name))
@@ -58,8 +60,8 @@ class Saver:
     @contextlib.contextmanager
     def checkpoint(self, optimizer: Any, ledger: Ledger, trainer_state: Any) -> Iterator[Path]:
         """A checkpoint is the model, which the block saves, the optimizer's state, the progress and the settings."""
-        partial = sealing.checkpoint_path(self.folder, ledger.progress.step).with_suffix(PARTIAL_SUFFIX)
-        with explained_write_errors(partial):
+        partial = sealing.partial_path(self.folder, ledger.progress.step)
+        with explained_write_errors(sealing.checkpoint_path(self.folder, ledger.progress.step)):
             yield partial
             # Each rank writes its own shards, and any number of ranks can read them back.
             state = _readable(get_optimizer_state_dict(self.root, optimizer)["state"])
@@ -69,6 +71,7 @@ class Saver:
                 write_atomically(partial / SETTINGS_FILE, self.settings_text)
                 trainer_state.save_to_json(str(partial / TRAINER_STATE_NAME))
                 sealing.seal(partial)
+                publish(work_folder(self.folder, sealing.WORK_NAME))
                 sealing.prune(self.folder, self.keep, ledger.progress.best_step)
         self.ranks.wait()
 

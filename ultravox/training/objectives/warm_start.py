@@ -11,7 +11,8 @@ import torch
 
 from ultravox.data.mix import Mix
 from ultravox.data.skip_log import DataFailed
-from ultravox.runtime.durable_files import PARTIAL_SUFFIX, explained_write_errors
+from ultravox.runtime.durable_files import explained_write_errors
+from ultravox.runtime.outputs import publish, work_folder
 from ultravox.runtime.ranks import Ranks
 from ultravox.runtime.stopping import Stopped, StopRequest
 from ultravox.training.batching.batches import WarmBatch
@@ -47,14 +48,15 @@ class WarmStart:
     def _save(self) -> None:
         if self._saved_step == self.progress.alignment_step:
             return
-        partial = sealing.checkpoint_path(self.folder, self.progress.alignment_step, sealing.WARM_START)
-        with explained_write_errors(partial := partial.with_suffix(PARTIAL_SUFFIX)):
+        partial = sealing.partial_path(self.folder, self.progress.alignment_step, sealing.WARM_START)
+        with explained_write_errors(self.folder):
             partial.mkdir()
             state = {"projector": self.step.projector.state_dict(), "optimizer": self.step.optimizer.state_dict()}
             with (partial / _STATE_FILE).open("wb") as file:
                 torch.save(state, file)
             self.ledger.save(partial)
             sealing.seal(partial)
+            publish(work_folder(self.folder, sealing.WORK_NAME))
             sealing.prune(self.folder, 2, None, sealing.WARM_START)
         self._saved_step = self.progress.alignment_step
 

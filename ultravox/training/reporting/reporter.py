@@ -34,7 +34,7 @@ class Reporter(contextlib.AbstractContextManager["Reporter"]):
         """`described` is the name, tags and config of the W&B run."""
         self.path, step = folder / METRICS_FILE, progress.step
         kept = [line for line in read_lines(self.path) if _comes_before(line, progress)]
-        write_atomically(self.path, (json.dumps(line) + "\n" for line in kept))
+        write_atomically(self.path, "".join(json.dumps(line) + "\n" for line in kept))
         self.wandb: Any = self._start_wandb(folder, described) if "wandb" in sinks else None
         self.tensorboard: Any = None
         if "tensorboard" in sinks:
@@ -57,7 +57,7 @@ class Reporter(contextlib.AbstractContextManager["Reporter"]):
         return run
 
     def write(self, step: int, figures: dict[str, float]) -> None:
-        with explained_write_errors(self.path, discard=False), self.path.open("a") as file:
+        with explained_write_errors(self.path), self.path.open("a") as file:
             file.write(json.dumps({"step": step, **figures}) + "\n")
         if self.wandb:
             self.wandb.log({"step": step, **figures})
