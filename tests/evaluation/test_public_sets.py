@@ -95,11 +95,9 @@ def test_every_public_set_is_scored_with_one_judge_named_for_all(overfitted, sta
     assert all((one["model"], one["seed"], "temperature" in one) == ("big", 3, False) for one in requests)
 
 
-def test_a_judge_whose_reasoning_is_cut_off_gives_no_verdict(log):
-    with chat_server(lambda *_: "<think>Is it yes") as url:
-        scores, _ = measure(EvalConfig("judge", {"model": "big", "server_url": f"{url}/v1"}), [Answer("up", "up")])
-    assert (scores["judge"], scores["unclear_verdicts"]) == (0, 1)
-    assert "raise eval_judge.max_tokens" in log.text
+def test_a_judge_whose_reasoning_is_cut_off_gives_no_score():
+    with chat_server(lambda *_: "<think>Is it yes") as url, pytest.raises(InputError, match=r"eval_judge\.max_tokens"):
+        measure(EvalConfig("judge", {"model": "big", "server_url": f"{url}/v1"}), [Answer("up", "up")])
 
 
 def recipe(folder, **keys):

@@ -167,7 +167,7 @@ def test_any_template_gives_calls_that_hassil_and_the_schema_agree_with(tmp_path
         ("go to {area}", {}, "the list 'area', which has no values"),
         ("go [to {area}]", {"lists": {"area": {"values": []}}}, "The list 'area' has no values"),
         ("play {song}", {"lists": {"song": {"wildcard": True}}}, "The wildcard 'song' has no examples"),
-        ("turn {state}", {"lists": {"state": {"values": [True, False]}}}, "Put quotes around on, off"),
+        ("turn {state}", {"lists": {"state": {"values": [True, False]}}}, "Put quotes around true, false"),
         ({"area": None}, {}, "a template that begins with {"),
         ("<gret> you", {"expansion_rules": {"greet": "hi"}}, "Did you mean 'greet'"),
         ("<a>", {"expansion_rules": {"a": "x [<b>]", "b": "<a>"}}, "<a> refers to itself"),
@@ -202,16 +202,36 @@ def test_mixed_languages_and_a_used_output_are_refused(house, tmp_path):
         prepare.main(["expand", "--input", str(house), "--output", str(tmp_path / "rows-0.jsonl")])
 
 
-def test_a_sentence_with_two_meanings_is_reported(tmp_path, log):
-    intents = {name: {"data": [{"sentences": ["stop"]}]} for name in ("pause", "cancel")}
-    expand(tmp_path, written(tmp_path, "", intents=intents))
-    assert "1 sentence(s) mean two different calls: 'stop'" in log.text
+def test_a_sentence_with_two_meanings_is_left_out_and_listed(tmp_path):
+    intents = {name: {"data": [{"sentences": ["stop", name]}]} for name in ("pause", "cancel")}
+    rows = expand(tmp_path, written(tmp_path, "", intents=intents))
+    assert {(row["text"], row["intent"]) for row in rows} == {("pause", "pause"), ("cancel", "cancel")}
+    assert [row["text"] for row in read_rows(tmp_path / "rows-0.skipped.jsonl")] == ["stop"]
+    with pytest.raises(InputError, match="'stop' means both"):
+        expand(tmp_path, written(tmp_path, "", intents={name: {"data": [{"sentences": ["stop"]}]} for name in "ab"}))
 
 
-def test_the_example_is_unambiguous_and_matches_none_of_its_reworded_requests(tmp_path, log):
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [(typed, typed) for typed in ("6:45", "007", "off", "No", "1.10", "0x1F", "1_000", "+44", "1e3", "2024-05-06", "=")]
+    + [("7", 7), ("-2.5", -2.5), ("1.0", 1.0)],
+)
+def test_an_unquoted_value_is_said_and_meant_as_typed(typed, meant, tmp_path):
+    (tmp_path / "typed.yaml").write_text(
+        "intents: {act: {data: [{sentences: ['{a} {b} {c}'], slots: {on: TYPED, off: false}}]}}\n"
+        "lists:\n  a: [TYPED]\n  b: [{in: it, out: TYPED}]\n  c: {range: {from: 2, to: 2, words: no}}".replace(
+            "TYPED", typed
+        )
+    )
+    (row,) = expand(tmp_path, tmp_path / "typed.yaml", count=1)
+    assert row["text"] == f"{typed} it 2"
+    assert repr(call(row)[1]) == repr({"a": meant, "b": meant, "c": 2, "on": meant, "off": False})
+
+
+def test_the_example_is_unambiguous_and_matches_none_of_its_reworded_requests(tmp_path):
     intents = hassil.Intents.from_files([HOME / "intents.yaml"])
     assert all(call(row) in readings(row["text"], intents, language="en") for row in expand(tmp_path, HOME, count=60))
-    assert "two different calls" not in log.text
+    assert not list(tmp_path.glob("*.skipped.jsonl"))
     reworded = read_rows(HOME / "reworded.jsonl")
     assert len(reworded) == 50 and not any(readings(row["text"], intents, language="en") for row in reworded)
 

@@ -71,7 +71,7 @@ def test_a_refused_split_can_be_corrected(column, message, tmp_path):
     packed = run("pack", write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "packed")
     with pytest.raises(InputError, match=message):
         run("split", packed, tmp_path / "splits", "--group_by", column)
-    assert len(read_rows(run("split", packed, tmp_path / "splits") / "train.jsonl")) == 4
+    assert len(read_rows(run("split", packed, tmp_path / "splits", "--group_by", "audio") / "train.jsonl")) == 4
 
 
 def test_packed_shards_train_as_their_manifest_does_and_unpack(varied_rows, tmp_path):

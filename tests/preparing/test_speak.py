@@ -6,6 +6,7 @@ import soundfile
 from tests.recordings import read_rows, write_rows
 from ultravox import prepare
 from ultravox.model.input_errors import InputError
+from ultravox.preparing.speak import as_people_say
 from ultravox.preparing.spoken_turns import spoken_messages
 
 VOICES = ["en_US-john-medium", "en_US-ljspeech-medium"]
@@ -70,6 +71,37 @@ def test_takes_keep_the_call_and_noise_gets_an_empty_reply(shared, tmp_path):
     assert noise["tools"] == TOOLS and noise["text"] == ""
     clips = {row["audio"]: row["duration"] for row in [*takes, noise]}
     assert len(clips) == 5 and all(soundfile.info(tmp_path / name).duration == clips[name] for name in clips)
+
+
+@pytest.mark.parametrize(
+    ("language", "typed", "said"),
+    [
+        ("en", "$4.50 at 9:00", "four dollars and fifty cents at nine o'clock"),
+        ("en", "8% of 2,500", "eight percent of two thousand five hundred"),
+        ("en", "1/2 hour", "one half hour"),
+        (
+            "en",
+            "at 6:45 in the morning, or 5 in the afternoon",
+            "at six forty five in the morning, or five in the afternoon",
+        ),
+        ("en", "agent 007 at 9:05", "agent 007 at nine oh five"),
+        ("en", "Dr. No is on TV", "Dr. No is on TV"),
+        ("de", "4,50 € oder 8%", "vier Euro fünfzig Cent oder acht Prozent"),
+    ],
+)
+def test_numbers_are_said_as_people_say_them(language, typed, said):
+    assert as_people_say(typed, language) == said
+
+
+def test_the_voice_gets_the_spoken_form_and_the_row_keeps_the_typed_one(shared, tmp_path, monkeypatch):
+    import piper
+
+    voiced, phonemize = [], piper.PiperVoice.phonemize
+    monkeypatch.setattr(
+        piper.PiperVoice, "phonemize", lambda voice, text: voiced.append(text) or phonemize(voice, text)
+    )
+    (row,) = speak(tmp_path, [{"text": "$4"}], "--voices", VOICES[1])
+    assert (voiced, row["text"]) == (["four dollars"], "$4")
 
 
 def test_pace_sets_the_speed_of_speech(shared, tmp_path):

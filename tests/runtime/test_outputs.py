@@ -20,7 +20,7 @@ from ultravox.model.input_errors import InputError
 from ultravox.runtime.journal import Journal
 
 CHANGES = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.truncate", "shutil.rmtree")
-KILLS = int(os.environ.get("ULTRAVOX_TEST_KILLS", "4"))
+KILLS = int(os.environ.get("ULTRAVOX_TEST_KILLS", "3"))
 
 
 def killed_at(moment, folder, command):

@@ -16,7 +16,7 @@ _MAX_DIGITS = 100
 _MAX_EXPANDED_SIZE = 4 << 20
 
 
-class _SettingsLoader(yaml.SafeLoader):
+class SettingsLoader(yaml.SafeLoader):
     """Refuses repeated keys, and what would grow without bound. No setting is a date, so a date stays text."""
 
     def __init__(self, stream: str | bytes) -> None:
@@ -57,18 +57,18 @@ class _SettingsLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_SettingsLoader.add_constructor("tag:yaml.org,2002:int", _SettingsLoader.construct_whole_number)
-_SettingsLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+SettingsLoader.add_constructor("tag:yaml.org,2002:int", SettingsLoader.construct_whole_number)
+SettingsLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
-def parse_yaml(text: str | bytes, name: str) -> Any:
+def parse_yaml(text: str | bytes, name: str, loader: type[SettingsLoader] = SettingsLoader) -> Any:
     try:
-        return yaml.load(text, _SettingsLoader)
+        return yaml.load(text, loader)
     except (yaml.YAMLError, ValueError, LookupError) as error:  # PyYAML lets int() and its own tables raise
         raise InputError(f"{name} is not valid YAML: {' '.join(str(error).split()):.400}") from error
 
 
-def read_yaml(path: str | Path) -> dict[str, Any]:
+def read_yaml(path: str | Path, loader: type[SettingsLoader] = SettingsLoader) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
             text = file.read(_MAX_FILE_BYTES + 1)
@@ -76,7 +76,7 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
         raise InputError(f"Cannot read the config file {path}: {error.strerror}.") from error
     if len(text) > _MAX_FILE_BYTES:
         raise InputError(f"{path} is over {_MAX_FILE_BYTES >> 20} MiB, the limit for a YAML file.")
-    content = parse_yaml(text, str(path))
+    content = parse_yaml(text, str(path), loader)
     if content is not None and not isinstance(content, dict):
         raise InputError(f"{path} must hold `key: value` lines.")
     return {normal_key(key): value for key, value in (content or {}).items()}

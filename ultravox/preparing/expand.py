@@ -4,14 +4,15 @@ import collections
 import json
 import logging
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ultravox.data.skip_log import SKIPPED_FILE
 from ultravox.model.chat.chat_text import as_literal
 from ultravox.model.input_errors import InputError
 from ultravox.preparing.grammar import Draw, Intent, Slot, Template
 from ultravox.preparing.intent_files import read_intents
-from ultravox.preparing.jobs import Values, manifest_path, write_jsonl
+from ultravox.preparing.jobs import Values, free_name, manifest_path, write_jsonl
 from ultravox.preparing.settings import ExpandSettings
 from ultravox.runtime.outputs import refuse_taken
 
@@ -66,25 +67,36 @@ def draw_sentence(template: Template, rng: random.Random, optional_share: float)
     )
 
 
-def _rows(intents: list[Intent], settings: ExpandSettings) -> Iterator[Values]:
-    rng, tools = random.Random(settings.seed), [tool_of(intent) for intent in intents]
-    meanings: dict[str, tuple[str, dict[str, Any]]] = {}
-    ambiguous: dict[str, str] = {}
+def _drawn(intents: list[Intent], settings: ExpandSettings) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Each sentence, with its intent and arguments. Every call gives the same."""
+    rng = random.Random(settings.seed)
     for index in range(settings.count):
         if index % len(intents) == 0:
             # A new order each round, or `speak`, whose voices take turns too, would give each intent one voice.
             turns = rng.sample(intents, len(intents))
         intent = turns[index % len(intents)]
         text, arguments = draw_sentence(rng.choice(intent.templates), rng, settings.optional_share)
-        if (first := meanings.setdefault(text.casefold(), (intent.name, arguments))) != (intent.name, arguments):
-            ambiguous[text] = f"'{text}' is both {first[0]} {first[1]} and {intent.name} {arguments}"
-        function = {"name": intent.name, "arguments": json.dumps(arguments, ensure_ascii=False)}
-        reply = {"role": "assistant", "tool_calls": [{"type": "function", "function": function}]}
-        messages = [{"role": "user", "content": as_literal(text)}, reply]
-        yield {"text": text, "intent": intent.name, "messages": messages, "tools": tools}
-    if ambiguous:
-        log.warning("%d sentence(s) mean two different calls: %s.", len(ambiguous), next(iter(ambiguous.values())))
-    log.info("Drew %d rows for %d tool(s), with %d different sentences.", settings.count, len(tools), len(meanings))
+        yield text, intent.name, arguments
+
+
+def _ambiguous(drawn: Iterable[tuple[str, str, dict[str, Any]]]) -> dict[str, str]:
+    """The sentences that mean two different calls, which no label could be right for, each with its reason."""
+    meanings: dict[str, tuple[str, dict[str, Any]]] = {}
+    reasons = {}
+    for text, name, arguments in drawn:
+        if (first := meanings.setdefault(text.casefold(), (name, arguments))) != (name, arguments):
+            reasons[text.casefold()] = f"'{text}' means both {first[0]} {first[1]} and {name} {arguments}."
+    if len(reasons) == len(meanings):
+        raise InputError(f"No sentence can be used. For example, {next(iter(reasons.values()))}")
+    log.info("Drew %d different sentences.", len(meanings))
+    return reasons
+
+
+def _row(text: str, name: str, arguments: dict[str, Any], tools: list[Values]) -> Values:
+    function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}
+    reply = {"role": "assistant", "tool_calls": [{"type": "function", "function": function}]}
+    messages = [{"role": "user", "content": as_literal(text)}, reply]
+    return {"text": text, "intent": name, "messages": messages, "tools": tools}
 
 
 def run(settings: ExpandSettings) -> None:
@@ -98,4 +110,9 @@ def run(settings: ExpandSettings) -> None:
     refuse_taken(output)
     if settings.count < len(intents):
         log.warning("--count is below the number of intents, so %d get no row.", len(intents) - settings.count)
-    write_jsonl(output, _rows(intents, settings))
+    tools, ambiguous = [tool_of(intent) for intent in intents], _ambiguous(_drawn(intents, settings))
+    write_jsonl(output, (_row(*one, tools) for one in _drawn(intents, settings) if one[0].casefold() not in ambiguous))
+    if ambiguous:
+        listed = output.with_name(free_name(output.parent, output.stem, f".{SKIPPED_FILE}"))
+        write_jsonl(listed, ({"text": text, "reason": reason} for text, reason in ambiguous.items()))
+        log.warning("%d sentence(s) mean two different calls, and were left out. See %s.", len(ambiguous), listed)

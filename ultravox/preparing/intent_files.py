@@ -1,12 +1,13 @@
 """Reads Home Assistant's sentence files. hassil parses each template, and this resolves what they refer to."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from ultravox.cli.typed_values import suggestion
-from ultravox.cli.yaml_files import read_yaml
+from ultravox.cli.yaml_files import SettingsLoader, read_yaml
 from ultravox.model.input_errors import InputError, require
 from ultravox.preparing.grammar import Intent, Part, Slot, Template, argument, choice, series, words
 
@@ -19,11 +20,30 @@ hassil = require("hassil", "Expanding sentence templates")
 Value = tuple[Part, Any]
 
 
+class _AsTyped(SettingsLoader):
+    """YAML reads 6:45 as 405, 007 as 7 and off as false. Here a value is text, unless JSON writes it the same."""
+
+
+_AsTyped.yaml_implicit_resolvers = {}
+for _tag, _pattern in {
+    "int": r"0|-?[1-9]\d*",
+    "float": r"-?(0|[1-9]\d*)\.(0|\d*[1-9])",
+    "bool": "true|True|false|False",
+    "null": "null|~|",
+    "merge": "<<",
+}.items():
+    _AsTyped.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$", re.ASCII), None)
+
+
+def _is_on(switch: Any) -> bool:
+    return str(switch).lower() in ("true", "yes", "on", "1")
+
+
 def _mapping(value: Any, place: str) -> dict[str, Any]:
     if value is not None and not isinstance(value, dict):
         raise InputError(f"{place} must hold `key: value` lines, not {value!r:.60}.")
     if any(isinstance(key, bool) for key in value or {}):
-        raise InputError(f"{place} has a key that YAML reads as true or false. Put on, off, yes and no in quotes.")
+        raise InputError(f"{place} has a key that YAML reads as true or false. Put it in quotes.")
     return {str(key): item for key, item in (value or {}).items()}
 
 
@@ -35,7 +55,7 @@ def _text(value: Any, place: str) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float) or not str(value).strip():
         raise InputError(
             f"{place} must be text, but YAML reads it as {value!r:.60}. "
-            "Put quotes around on, off, yes and no, and around a template that begins with { or [."
+            "Put quotes around true, false and null, and around a template that begins with { or [."
         )
     return str(value).strip()
 
@@ -66,7 +86,7 @@ def _read_files(paths: Sequence[str]) -> dict[str, Any]:
         if not files or not path.exists():
             raise InputError(f"{given} is neither a YAML file of sentence templates nor a folder with some.")
         for file in files:
-            layer = read_yaml(file)
+            layer = read_yaml(file, _AsTyped)
             if len(languages := {str(part["language"]) for part in (content, layer) if part.get("language")}) > 1:
                 raise InputError(f"The files mix the languages {' and '.join(sorted(languages))}. Give those of one.")
             content = _merged(content, layer, str(file))
@@ -149,7 +169,7 @@ class _Block:
         given = {"values": given} if isinstance(given, list) else _mapping(given, place)
         if "values" not in given and "range" in given:
             return self._numbers(_mapping(given["range"], place), place), True
-        if "values" not in given and given.get("wildcard"):
+        if "values" not in given and _is_on(given.get("wildcard")):
             if not (examples := _items(given.get("examples"))):
                 raise InputError(f"The wildcard '{name}' has no examples. Add `examples: [...]` beside `wildcard`.")
             return [(self.template(text, f"An example of '{name}'"), None) for text in examples], False
@@ -188,7 +208,7 @@ class _Block:
         if wholes[MAX_RANGE_NUMBERS // parts :]:
             raise InputError(f"{place} has over {MAX_RANGE_NUMBERS} numbers. Narrow it, or give it a step.")
         language = str(given.get("words_language", self.language))
-        say = _speller(language) if given.get("words", True) else lambda number: words(str(number))
+        say = _speller(language) if _is_on(given.get("words", True)) else lambda number: words(str(number))
         numbers = [_plain(whole + part / parts) for whole in wholes for part in range(parts)]
         return [(say(number), _plain(number * multiplier)) for number in numbers]
 

@@ -51,6 +51,8 @@ def run(settings: PackSettings) -> None:
     def read(row: Row, index: int) -> tuple[int, Values]:
         values = plain_columns(row)
         clips = [_embedded(clip, row.max_seconds) for clip in values["audio"]]
+        if cut := [clip for clip in values["audio"] if clip != Clip(clip.file)]:
+            values.setdefault("recording_id", Clip(cut[0].file).digest()[:16])  # by which `split` keeps them together
         return index, values | {"audio": [clip for clip, _ in clips], "duration": sum(seconds for _, seconds in clips)}
 
     def finish(batch: list[Any]) -> list[str]:

@@ -1,7 +1,7 @@
 """Has an LLM write the reply that distillation trains on."""
 
 import logging
-from typing import Any
+import re
 
 from ultravox.data.catalog import language_name
 from ultravox.data.conversations import Conversation, read_whole_conversation
@@ -9,7 +9,7 @@ from ultravox.data.data_set import Row
 from ultravox.data.settings import SetEntry
 from ultravox.data.sources.records import Record
 from ultravox.evaluation.references.text_models import Chat, LocalModel, ServerModel
-from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, in_openai_form
+from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, in_openai_form, parameters_by_name
 from ultravox.model.chat.reply_reading import Reply
 from ultravox.model.input_errors import InputError
 from ultravox.preparing.jobs import Job, Values, model_version, plain_columns
@@ -17,6 +17,9 @@ from ultravox.preparing.settings import RespondSettings
 from ultravox.runtime.hardware import tune_allocator
 
 log = logging.getLogger(__name__)
+
+# How a call begins in the common chat templates. One that cannot be parsed is left among the reply's words.
+_UNREAD_CALL = re.compile(r'<\|?tool_call|\[TOOL_CALLS\]|<\|python_tag\|>|<function=|\{\s*"name"\s*:')
 
 
 def _prompt(settings: RespondSettings) -> str | None:
@@ -34,6 +37,16 @@ def _conversation(values: Values, row: Row) -> Conversation:
     if conversation.clips and not any(conversation.transcripts or []):
         raise InputError("The row has no 'text' to reply to. Run `prepare transcribe` first.")
     return conversation
+
+
+def _fault(reply: Reply, chat: Chat) -> InputError | None:
+    if unknown := {call["function"]["name"] for call in reply.calls} - parameters_by_name(chat.tools).keys():
+        return InputError(f"The reply calls {min(unknown)}, which is not among the row's tools.")
+    if reply.was_cut and (reply.calls or not reply.words.strip()):
+        return InputError("The reply reached --max_tokens within its reasoning or its calls.")
+    if chat.tools and _UNREAD_CALL.search(reply.words):
+        return InputError(f"The reply holds a malformed call: {reply.words:.200}")
+    return None
 
 
 def _with_reply(values: Values, reply: Reply) -> Values:
@@ -67,20 +80,22 @@ def run(settings: RespondSettings) -> None:
         model.check(chat)
         return values, chat
 
-    def finish(batch: list[Any]) -> list[Values]:
-        replies = model.reply([chat for _, chat in batch], settings.max_tokens)
-        return [
+    def labelled(values: Values, chat: Chat, reply: Reply | InputError) -> Values | InputError:
+        if isinstance(reply, InputError):
+            return reply
+        return _fault(reply, chat) or (
             _with_reply(values, reply)
             | {"response_source": f"model-written: {settings.model}"}
             | ({"continuation": reply.text.strip()} if settings.continuation else {})
             | ({"response_was_cut": True} if reply.was_cut else {})
-            for (values, _), reply in zip(batch, replies, strict=True)
-        ]
+        )
 
-    with job.run(
-        "Responding", settings.batch_size, read, finish, None if url else model_version(settings.model)
-    ) as results:
+    def finish(batch: list[tuple[Values, Chat]]) -> list[Values | InputError]:
+        replies = model.reply([chat for _, chat in batch], settings.max_tokens)
+        return [labelled(values, chat, reply) for (values, chat), reply in zip(batch, replies, strict=True)]
+
+    version = None if url else model_version(settings.model)
+    with job.run("Responding", settings.batch_size, read, finish, version) as results:
         job.write(job.output.name, results())
         if cut := sum("response_was_cut" in row for row in results()):
-            advice = f"Train with max_response_tokens below {settings.max_tokens}, so that no cut is learnt as an end."
-            log.warning("%d replies reached --max_tokens. %s", cut, advice)
+            log.info("%d replies reached --max_tokens. They are marked, and are learnt with no end of turn.", cut)

@@ -88,13 +88,14 @@ class Cutter:
             return [self._cue(self.job.manifest_row(plain, index), clip)]
         clip.check_header(float("inf"))
         values = self.job.manifest_row(plain, index)
-        if any(values.get(name) for name in ("text", "response", "messages")):
-            if (clip.stated_seconds() or len(clip.read(limit)) / SAMPLE_RATE) > limit + LENGTH_SLACK_SECONDS:
-                raise InputError(
-                    f"The recording is over {limit:g} s, and its text has no times to cut it by. "
-                    f"Give subtitles, or remove the text and let `prepare transcribe` label the segments."
-                )
-            return [(UNCUT, values)]
+        # An empty text is the label of a clip with no speech.
+        if values.get("text") == "" or any(values.get(name) for name in ("text", "response", "messages")):
+            if (clip.stated_seconds() or len(clip.read(limit)) / SAMPLE_RATE) <= limit + LENGTH_SLACK_SECONDS:
+                return [(UNCUT, values)]
+            raise InputError(
+                f"The recording is over {limit:g} s, and its text has no times to cut it by. "
+                f"Give subtitles, or remove the text and let `prepare transcribe` label the segments."
+            )
         values.pop("text", None)
         return [self._cue(values | cue, clip) for cue in self._subtitles_beside(clip)] or self._at_pauses(values, clip)
 

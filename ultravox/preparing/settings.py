@@ -39,7 +39,7 @@ class SplitSettings(TaskSettings):
     """Divide a set into train.jsonl, validation.jsonl and test.jsonl."""
 
     group_by: str | None = None
-    """A column, such as speaker, whose values are each kept within one split."""
+    """A column whose values each stay in one split, as recordings do; audio for none. Unset: speaker and text."""
     validation: float = 0.1
     """The share of rows for validation."""
     test: float = 0.1

@@ -25,6 +25,8 @@ DEFAULT_VOICES = ("en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high
 _BATCH_ROWS = 16
 _MAX_CHARACTERS = 5000
 _MAX_TAKES = 100
+# spokenform would read "5 in the morning" as inches, and 007 as seven. Piper reads both rightly.
+_LEFT_TO_PIPER = re.compile(r"(?<=\d )in\b|(?<![\w.,:/-])0\d+\b(?![.,:/-]\d)")
 
 
 def load_voice(name: str) -> Any:
@@ -48,8 +50,19 @@ def load_voice(name: str) -> Any:
     return piper.PiperVoice(session, piper.PiperConfig.from_dict(json.loads(Path(files[1]).read_bytes())))
 
 
+def as_people_say(text: str, language: str) -> str:
+    """Piper reads a price, a time or a fraction sign by sign."""
+    spokenform = require("spokenform", "Speaking")
+    if not (any(map(str.isnumeric, text)) and spokenform.supports_language(language)):
+        return text
+    kept = [found.span() for found in _LEFT_TO_PIPER.finditer(text)]
+    options = {"use_spacy": False, "expand_abbreviations": False, "protected_spans": kept}
+    return spokenform.prepare(text, language=language, **options).spoken_text
+
+
 def speak(voice: Any, text: str, **options: float) -> np.ndarray:
     settings = require("piper", "Speaking", "piper-tts").SynthesisConfig(volume=0.7, **options)
+    text = as_people_say(text, voice.config.espeak_voice.partition("-")[0])
     chunks = [chunk.audio_float_array for chunk in voice.synthesize(text, settings)]
     if not chunks:
         raise InputError("The text has nothing to say aloud.")

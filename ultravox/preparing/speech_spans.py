@@ -1,5 +1,6 @@
 """Finds where a recording can be cut, with Silero's voice activity detector."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -19,6 +20,25 @@ _PIECE_SECONDS = 60
 # The detector starts afresh on each piece, so it first hears the end of the one before.
 _WARM_UP_FRAMES = 100
 _SHORTEST_SPEECH_MS = 100
+# A whole clip holds speech if the detector is this sure of so many frames.
+_SURE_CHANCE, _SURE_FRAMES = 0.8, 3
+
+
+@functools.cache
+def _detector() -> tuple[Any, Any]:
+    """Silero's package, and its model."""
+    threads, silero = torch.get_num_threads(), require("silero_vad", "Finding speech", "'silero-vad[onnx-cpu]'")
+    torch.set_num_threads(threads)  # importing it sets one thread for the whole process
+    return silero, silero.load_silero_vad(sequence=True)
+
+
+def has_speech(samples: np.ndarray) -> bool:
+    """The detector misses faint speech, and takes the onset of a hum for a voice. So the clip is made loud, and is led
+    in by its own first second, backwards."""
+    lead = samples[:SAMPLE_RATE][::-1]
+    heard = np.concatenate([lead, samples]) * (0.5 / max(np.abs(samples).max(), 1e-9))
+    chances = _detector()[1].audio_forward(heard.astype(np.float32))[len(lead) // _FRAME_SAMPLES :]
+    return bool(np.count_nonzero(chances > _SURE_CHANCE) >= _SURE_FRAMES)
 
 
 def join_spans(spans: list[Span], max_seconds: float, pause_seconds: float) -> list[range]:
@@ -41,11 +61,7 @@ class SpeechFinder:
     def __init__(self, threshold: float, max_seconds: float, pause_seconds: float) -> None:
         self.threshold, self.pause_seconds = threshold, pause_seconds
         self.max_speech_seconds = max_seconds - 2 * MARGIN_SECONDS
-        threads, purpose, package = torch.get_num_threads(), "Finding speech", "'silero-vad[onnx-cpu]'"
-        require("onnxruntime", purpose, package)
-        self._silero: Any = require("silero_vad", purpose, package)
-        torch.set_num_threads(threads)  # importing it sets one thread for the whole process
-        self._model = self._silero.load_silero_vad(sequence=True)
+        self._silero, self._model = _detector()
 
     def _probabilities(self, clip: Clip) -> tuple[np.ndarray, int]:
         """That of speech in each frame, and the number of samples."""

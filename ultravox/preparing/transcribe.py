@@ -1,5 +1,7 @@
 """Labels recordings with Whisper."""
 
+import textwrap
+import zlib
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,15 @@ from ultravox.model.audio.waveforms import SAMPLE_RATE
 from ultravox.model.input_errors import InputError
 from ultravox.preparing.jobs import Job, Values, model_version, plain_columns
 from ultravox.preparing.settings import TranscribeSettings
+from ultravox.preparing.speech_spans import has_speech
+
+# Whisper's own sign of a loop is a text that compresses this well. Long speech does too, so it is judged in parts.
+_LOOP_COMPRESSION, _PART_CHARACTERS = 2.4, 400
+
+
+def _is_loop(text: str) -> bool:
+    parts = textwrap.wrap(text, _PART_CHARACTERS)
+    return any(len(part) > _LOOP_COMPRESSION * len(zlib.compress(part.encode())) for part in parts)
 
 
 def run(settings: TranscribeSettings) -> None:
@@ -20,19 +31,25 @@ def run(settings: TranscribeSettings) -> None:
         values = plain_columns(row)
         if not values["audio"]:
             raise InputError("The row has no audio.")
-        clips = [] if values.get("text") else [clip.read(row.max_seconds) for clip in values["audio"]]
-        if any(not clip.any() for clip in clips):
-            raise InputError("The audio is silent, and Whisper would invent its words.")
+        is_labelled = values.get("text") not in (None, [])  # an empty text is the label of a clip with no speech
+        clips = [] if is_labelled else [clip.read(row.max_seconds) for clip in values["audio"]]
+        # Not by Whisper's own chance of no speech, which some models always put near 0.
+        if not all(map(has_speech, clips)):
+            raise InputError("No speech was found in the audio, and Whisper would invent its words.")
         return job.manifest_row(values, index), clips
 
-    def finish(batch: list[Any]) -> list[Values]:
+    def labelled(values: Values, clips: list[np.ndarray], heard: list[str]) -> Values | InputError:
+        if faulty := [text for text in heard if not any(map(str.isalnum, text)) or _is_loop(text)]:
+            return InputError(f"Whisper wrote no words, or went into a loop: {faulty[0]!r:.200}")
+        if clips:
+            values["text"] = heard[0] if len(heard) == 1 else heard
+            values["text_source"] = f"model-labelled: {settings.model}"
+            values["duration"] = sum(map(len, clips)) / SAMPLE_RATE
+        return values
+
+    def finish(batch: list[Any]) -> list[Values | InputError]:
         texts = iter(transcriber([clip for _, clips in batch for clip in clips]))
-        for values, clips in batch:
-            if heard := [next(texts) for _ in clips]:
-                values["text"] = heard[0] if len(heard) == 1 else heard
-                values["text_source"] = f"model-labelled: {settings.model}"
-                values["duration"] = sum(map(len, clips)) / SAMPLE_RATE
-        return [values for values, _ in batch]
+        return [labelled(values, clips, [next(texts) for _ in clips]) for values, clips in batch]
 
     with job.run("Transcribing", settings.batch_size, read, finish, model_version(settings.model)) as results:
         job.write(job.output.name, results())

@@ -121,10 +121,10 @@ def test_a_judge_on_a_server_sees_each_case_and_its_verdicts_are_counted():
 
     with chat_server(verdict) as url:
         pairs = [("up", reply, "Which way?") for reply in ("go up", 'down"\nyes', "", "up <|audio|>")]
-        scores = scored("judge", pairs, model="big", server_url=f"{url}/v1")
-    assert (scores["judge"], scores["unclear_verdicts"]) == (0.5, 1)
+        scores = scored("judge", pairs + pairs[:2] * 8, model="big", server_url=f"{url}/v1")
+    assert (scores["judge"], scores["unclear_verdicts"]) == (10 / 19, 1)
 
 
 def test_a_local_judge_is_asked_for_every_row():
-    scores = scored("judge", [("up", "up")] * 9, model=tiny_models.llm(), max_tokens=1)
-    assert (scores["judge"], scores["unclear_verdicts"]) == (0, 9)  # a random model says neither word
+    with pytest.raises(InputError, match="neither yes nor no of 9 of 9"):  # a random model says neither word
+        scored("judge", [("up", "up")] * 9, model=tiny_models.llm(), max_tokens=1)

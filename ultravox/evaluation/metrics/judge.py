@@ -6,8 +6,10 @@ import logging
 import re
 from typing import Any
 
+import numpy as np
+
 from ultravox.data.data_set import DataSet
-from ultravox.evaluation.metrics.estimates import Answer, Measurement
+from ultravox.evaluation.metrics.estimates import Answer, Measurement, ratio
 from ultravox.evaluation.references.text_models import Chat, LocalModel, ServerModel
 from ultravox.evaluation.settings import JudgeSettings
 from ultravox.model.chat.messages import as_literal
@@ -19,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _CRITERION = "Does the reply answer the question correctly, in agreement with the reference?"
 _BATCH_SIZE = 8
+_MAX_UNCLEAR_SHARE = 0.05
 # A server's model may reason before it answers, and cannot be told not to in one way that all servers know.
 _LOCAL_TOKENS, _SERVER_TOKENS = 16, 1024
 
@@ -64,8 +67,10 @@ def _chat(answer: Answer, criterion: str) -> Chat:
     return Chat([{"role": "user", "content": as_literal(f"{case}\n\n{criterion} Answer with one word: yes or no.")}])
 
 
-def _verdict(reply: Reply) -> str | None:
+def _verdict(reply: Reply | InputError) -> str | None:
     """Reasoning says both words on its way, so one that was cut off holds no verdict."""
+    if isinstance(reply, InputError):
+        return None
     words = reply.words.rpartition("</think>")[2].partition("<think>")[0]
     verdict = re.search(r"\b(yes|no)\b", words.lower())
     return verdict[1] if verdict else None
@@ -75,12 +80,20 @@ def judge(_name: str, answers: list[Answer], args: dict[str, Any]) -> Measuremen
     url, criterion = args.get("server_url"), args.get("criterion") or _CRITERION
     model = ServerModel(url, args["model"], args.get("options")) if url else LocalModel(args["model"])
     max_tokens = args.get("max_tokens") or (_SERVER_TOKENS if url else _LOCAL_TOKENS)
-    verdicts: list[str | None] = []
+    replies: list[Reply | InputError] = []
     for start in range(0, len(answers), _BATCH_SIZE):
-        chats = [_chat(answer, criterion) for answer in answers[start : start + _BATCH_SIZE]]
-        verdicts += map(_verdict, model.reply(chats, max_tokens))
-    if unclear := verdicts.count(None):
-        advice = "If it reasons first, raise eval_judge.max_tokens."
-        log.warning("The judge said neither yes nor no of %d replies, which count as wrong. %s", unclear, advice)
+        replies += model.reply(
+            [_chat(answer, criterion) for answer in answers[start : start + _BATCH_SIZE]], max_tokens
+        )
+    verdicts = list(map(_verdict, replies))
+    if (unclear := verdicts.count(None)) > _MAX_UNCLEAR_SHARE * len(verdicts):
+        example = replies[verdicts.index(None)]
+        raise InputError(
+            f"The judge said neither yes nor no of {unclear} of {len(verdicts)} replies. If it reasons first, raise "
+            f"eval_judge.max_tokens. For example: {example.text if isinstance(example, Reply) else example!s:.300}"
+        )
+    if unclear:
+        log.warning("The judge said neither yes nor no of %d replies, which are left out of the score.", unclear)
     details = {"unclear_verdicts": unclear, "signature": f"{args['model']}: {criterion}"}
-    return Measurement.of_hits([verdict == "yes" for verdict in verdicts], details)
+    counts = np.array([[verdict == "yes", verdict is not None] for verdict in verdicts], int)
+    return Measurement(counts, ratio, [float(verdict == "no") for verdict in verdicts], details)

@@ -1,11 +1,15 @@
 """An LLM that reads text in place of audio: a local one, or one behind an OpenAI-compatible server."""
 
+import contextlib
+import ipaddress
 import json
 import logging
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 import torch
 import transformers
@@ -21,7 +25,10 @@ from ultravox.runtime.hardware import choose_device, choose_dtype
 
 log = logging.getLogger(__name__)
 
-RETRIES = 6
+_RETRIES = 6
+# These are about one request. Any other failure would meet every request, so it stops the work.
+_STATUSES_OF_A_REQUEST = (400, 408, 413, 422)
+_STOPPED_BY_THE_SERVER = re.compile("filter|refus|safety|error|abort", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -67,14 +74,22 @@ class LocalModel:
 
 
 def _server_reply(choice: dict[str, Any]) -> Reply:
-    given, was_cut = choice["message"], choice.get("finish_reason") == "length"
-    try:
-        turn = read_message({**given, "role": "assistant"})
-    except InputError:  # arguments that are no JSON object, as when they are cut off, are kept as words
-        turn = {"content": json.dumps([call["function"] for call in given["tool_calls"]], ensure_ascii=False)}
-        log.warning("The server wrote a malformed call, which is kept as words: %.100s", turn["content"])
+    given, ending = choice["message"], str(choice.get("finish_reason"))
+    if given.get("refusal") or _STOPPED_BY_THE_SERVER.search(ending):
+        raise InputError(f"The server withheld its reply: {given.get('refusal') or ending!s:.200}")
+    turn = read_message({**given, "role": "assistant"})
+    if ending == "tool_calls" and "tool_calls" not in turn:
+        raise InputError("The server announced a call, and sent none.")
     words, reasoning = without_breaks(turn["content"]), given.get("reasoning_content") or given.get("reasoning")
-    return Reply(words, words, reasoning, turn.get("tool_calls", []), was_cut)
+    return Reply(words, words, reasoning, turn.get("tool_calls", []), ending == "length")
+
+
+def _is_this_machine(url: str) -> bool:
+    with contextlib.suppress(ValueError):
+        if (host := urlsplit(url).hostname) in ("localhost", "0.0.0.0"):
+            return True
+        return ipaddress.ip_address(host or "").is_loopback
+    return False
 
 
 class ServerModel:
@@ -84,29 +99,57 @@ class ServerModel:
         if not url.startswith(("http://", "https://")):
             raise InputError(f"The server's URL must start with http:// or https://, not '{url}'.")
         self.url, self.name, self.options = url.rstrip("/").removesuffix("/chat/completions"), name, options or {}
-        self._openai = require("openai", "Asking a server")
-        key = os.environ.get("OPENAI_API_KEY") or "none"  # the client insists on one
-        self.client = self._openai.OpenAI(base_url=self.url, api_key=key, max_retries=RETRIES)
+        self._openai, is_local = require("openai", "Asking a server"), _is_this_machine(url)
+        self._sends_key = is_local or url.startswith("https://")
+        self.client = self._openai.OpenAI(
+            base_url=self.url,
+            api_key=(self._sends_key and os.environ.get("OPENAI_API_KEY")) or "none",  # the client insists on one
+            max_retries=_RETRIES,
+            http_client=self._openai.DefaultHttpxClient(trust_env=not is_local),  # a proxy would hear the key
+        )
 
     def check(self, chat: Chat) -> None:
         """Only the server knows its limits."""
 
-    def _ask(self, chat: Chat, max_tokens: int) -> Reply:
+    def _post(self, body: dict[str, Any], options: dict[str, Any]) -> bytes:
+        """Models that reason refuse max_tokens and a temperature. What worked in their place is kept."""
+        sent = {key: value for key, value in (body | options).items() if value is not None}
+        try:
+            answer = self.client.post("/chat/completions", cast_to=bytes, body=sent)
+        except self._openai.BadRequestError as error:
+            for key, instead in (("max_tokens", {"max_completion_tokens": body["max_tokens"]}), ("temperature", {})):
+                if key in error.message and key not in options:
+                    return self._post(body, instead | options | {key: None})
+            raise
+        if refused := body.keys() & options.keys() - self.options.keys():
+            log.info("The server's model refuses %s, so requests now go without.", " and ".join(sorted(refused)))
+            self.options = options
+        return answer
+
+    def _ask(self, chat: Chat, max_tokens: int) -> Reply | InputError:
         turns = with_transcripts(chat.turns, chat.transcripts)
         messages = [in_openai_form({key: value for key, value in turn.items() if key != "weight"}) for turn in turns]
         body = {"model": self.name, "messages": messages, "max_tokens": max_tokens, "temperature": 0}
-        body |= {"tools": chat.tools} if chat.tools else {}
-        body = {key: value for key, value in (body | self.options).items() if value is not None}
         try:
-            answer = json.loads(self.client.post("/chat/completions", cast_to=bytes, body=body))
-            return _server_reply(answer["choices"][0])
-        except (ValueError, LookupError, TypeError) as error:
+            answer = self._post(body | {"tools": chat.tools or None}, self.options)
+            return _server_reply(json.loads(answer)["choices"][0])
+        except InputError as error:
+            return error
+        except UnicodeEncodeError:
+            return InputError("The row's text is not valid Unicode.")
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise InputError(f"{self.url} did not answer in OpenAI's format. Check the URL.") from error
         except self._openai.APIError as error:
-            needs_key = getattr(error, "status_code", None) in (401, 403)
-            advice = "Set OPENAI_API_KEY." if needs_key else "The same command continues from here."
+            if (status := getattr(error, "status_code", None)) in _STATUSES_OF_A_REQUEST:
+                return InputError(f"The server refused the request: {error.message:.300}")
+            advice = "The same command continues from here."
+            if status in (401, 403):
+                advice = (
+                    "Set OPENAI_API_KEY." if self._sends_key else "No key is sent to another machine without https."
+                )
             raise InputError(f"{self.url} failed: {error.message:.300} {advice}") from error
 
-    def reply(self, chats: list[Chat], max_tokens: int) -> list[Reply]:
+    def reply(self, chats: list[Chat], max_tokens: int) -> list[Reply | InputError]:
+        """An error stands in the place of a reply that the server would not give, or gave malformed."""
         with ThreadPoolExecutor(len(chats)) as pool:
             return list(pool.map(lambda chat: self._ask(chat, max_tokens), chats))
