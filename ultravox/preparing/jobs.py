@@ -223,6 +223,8 @@ class Job:
             journal(folder / JOURNAL, identity) as opened,
         ):
             opened.keep_first(next(changed(opened.results()), opened.batches_done))
+            for manifest in self.staged.glob("*.jsonl"):
+                manifest.unlink()  # a killed job's, which is written anew, perhaps under another name
             opened.work_through(len(rows), batch_size, work, label)
             skipped = [row for batch in opened.results() for row in batch["skipped"]]
             if len(skipped) == len(rows):
