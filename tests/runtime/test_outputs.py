@@ -190,6 +190,15 @@ def test_a_stopped_respond_notices_an_edited_model(rows, tmp_path, monkeypatch):
         api.respond(**keys)
 
 
+def test_a_stopped_evaluation_notices_a_changed_clip(overfitted, tmp_path, monkeypatch):
+    rows = write_rows(tmp_path / "rows.jsonl", spoken_rows(tmp_path, 2))
+    keys = {"model": overfitted[0], "eval_sets": rows, "output_dir": tmp_path / "out", "eval_max_tokens": 1}
+    interrupt_after_a_batch(monkeypatch, lambda: api.evaluate(**keys))
+    shutil.copy(tmp_path / "1.wav", tmp_path / "0.wav")
+    with pytest.raises(InputError, match="other input or options"):
+        api.evaluate(**keys)
+
+
 def test_speaking_to_a_renamed_manifests_name_keeps_its_clips(tmp_path):
     keys = {"input": write_rows(tmp_path / "typed.jsonl", [{"text": "go"}]), "takes": 0, "noise_share": 1}
     (first,) = read_rows(api.speak(**keys, output=tmp_path / "train.jsonl").rename(tmp_path / "first.jsonl"))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ultravox.data.augment.augmentation import read_augmentations
+from ultravox.data.checksums import clips_checksum, noise_checksum
 from ultravox.data.data_set import DataSet
 from ultravox.data.opening import cache_folder_of, open_sets
 from ultravox.data.survey import checked_surveys, log_surveys
@@ -62,7 +63,8 @@ def score_model(
             # All that the predictions depend on. The metric, the batch size and the ranks may change.
             identity = [weights, processor.config.to_dict(), processor.tokenizer.chat_template]
             identity += [dataclasses.asdict(options), settings.seed, settings.eval_augmentations, settings.eval_turns]
-            identity += [(one.entry.name, one.max_seconds, one.identity()) for one in sets]
+            identity += [(one.entry.name, one.max_seconds, one.identity(), clips_checksum(one)) for one in sets]
+            identity += [noise_checksum(augmentations)]
             refuse_foreign_reports(*(folder / name for name in (RESULTS_FILE, "predictions.jsonl", "report.html")))
             work = stack.enter_context(workspace(folder, "evaluate"))
             opened.append(stack.enter_context(journal(work / JOURNAL, identity)))
