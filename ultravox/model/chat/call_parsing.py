@@ -1,36 +1,53 @@
 """Finds the tool calls in a reply's text."""
 
 import json
+import math
 import re
 from typing import Any
 
 from ultravox.model.chat.call_syntax import CALL_ID, CallSyntax
+from ultravox.model.chat.json_schema import SCHEMA_FAULTS, SchemaReader
 from ultravox.model.chat.messages import without_breaks
 
-_JSON_STRING = r'"(?:[^"\\]|\\.)*"'
+_JSON_TEXT = r'(?:[^"\\]|\\.)*'
 _NUMBER = r"-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?"
 
 
-def _refuse(constant: str) -> None:
-    raise ValueError(f"{constant} is not JSON")
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a number that JSON can carry")
+    return number
 
 
-_DECODER = json.JSONDecoder(parse_constant=_refuse, strict=False)
+_DECODER = json.JSONDecoder(parse_constant=_finite, parse_float=_finite, strict=False)
 
 
-def _takes_only_text(schema: Any) -> bool:
-    if not isinstance(schema, dict):
-        return False
-    if choices := schema.get("anyOf") or schema.get("oneOf"):
-        return all(_takes_only_text(choice) or choice == {"type": "null"} for choice in choices)
-    if "enum" in schema:
-        return all(isinstance(value, str | None) for value in schema["enum"])
-    return schema.get("type") in ("string", ["string"], ["string", "null"], ["null", "string"])
+def _typed(syntax: CallSyntax, schema: SchemaReader, text: str, schemas: list[Any]) -> Any:
+    """The value that an unquoted text stands for. Only the schema tells the number 7 from the text 7."""
+    try:
+        value = syntax.constants[text] if text in syntax.constants else _DECODER.decode(text)
+    except ValueError:
+        return text
+    # The template would not have spelt a string so, nor null as `null` if it writes `None`.
+    is_unusual = isinstance(value, str | bool | None) and text not in syntax.constants
+    for reading in (text, value) if is_unusual else (schema.without_repeats(value, schemas), text):
+        if schema.fits(reading, schemas):
+            return reading
+    kinds = {choice.kind for choice in schema.choices(schemas) if choice.values is None or schema.listed(choice)}
+    return text if kinds - {"null"} == {"string"} else value
 
 
-def _takes_null(schema: dict[str, Any]) -> bool:
-    choices = schema.get("anyOf") or schema.get("oneOf") or []
-    return "null" in schema.get("type", "") or None in schema.get("enum", []) or {"type": "null"} in choices
+def _by_schema(syntax: CallSyntax, arguments: dict[str, Any], parameters: dict[str, Any]) -> dict[str, Any]:
+    """The reading of the arguments that fits the schema, or else the first."""
+    schema, whole = SchemaReader(parameters, strict=False), [parameters | {"type": "object"}]
+    if not syntax.terminator:
+        return schema.without_repeats(arguments, whole)
+    readings = [
+        {key: _typed(syntax, schema, text, choice.member(key)) for key, text in arguments.items()}
+        for choice in schema.choices(whole)
+        if choice.kind == "object"
+    ]
+    return next((one for one in readings if schema.fits(one, whole)), readings[0])
 
 
 class _Scanner:
@@ -61,7 +78,7 @@ class _Scanner:
         return bool(self._take(r"(?=\n|\Z)")) if self.syntax.bare else self.takes(piece)
 
     def _name(self, pattern: str) -> str:
-        if self.syntax.bare and (quoted := self._take(_JSON_STRING)):
+        if self.syntax.bare and (quoted := self._take(f'"{_JSON_TEXT}"')):
             return json.loads(quoted[0])
         name = self._need(pattern)[0]
         return json.loads(f'"{name}"') if self.syntax.quote == '"' else name
@@ -87,22 +104,11 @@ class _Scanner:
                 members[key] = self._in_own_notation()
             return members
         word = self._need("|".join([_NUMBER, *map(re.escape, self.syntax.constants)]))[0]
-        return self.syntax.constants[word] if word in self.syntax.constants else json.loads(word)
+        return self.syntax.constants[word] if word in self.syntax.constants else _DECODER.decode(word)
 
-    def _unquoted(self, schema: Any) -> Any:
-        """Only the schema tells the number 7 from the text 7."""
-        text = self._need(f"(.*?){re.escape(self.syntax.terminator)}")[1]
-        is_null = self.syntax.constants.get(text, text) is None
-        if _takes_only_text(schema) and not (is_null and _takes_null(schema)):
-            return text
-        try:
-            return self.syntax.constants[text] if text in self.syntax.constants else _DECODER.decode(text)
-        except ValueError:
-            return text
-
-    def _value(self, schema: Any) -> Any:
+    def _value(self) -> Any:
         if self.syntax.terminator:
-            return self._unquoted(schema)
+            return self._need(f"(.*?){re.escape(self.syntax.terminator)}")[1]
         if self.syntax.has_own_notation:
             return self._in_own_notation()
         if self.syntax.bare and self.text[self.at : self.at + 1].isalpha():
@@ -113,13 +119,17 @@ class _Scanner:
     def call(self) -> dict[str, Any]:
         syntax, name = self.syntax, self._name(r"[\w.:/-]+")
         arguments: dict[str, Any] = {}
-        schemas = self.parameters.get(name, {}).get("properties") or {}
+        unquoted_key = r"[^\s:,]+" if syntax.bare else rf"[^\n]+?(?={self._piece(syntax.value_start)})"
         while not self._ends(syntax.end if arguments else syntax.empty_end):
             self._need(self._piece(syntax.next_key if arguments else syntax.first_key))
-            key = self._name(r"[\w.-]+" if syntax.bare else rf"[^\n]+?(?={self._piece(syntax.value_start)})")
+            key = self._name(_JSON_TEXT if syntax.quote == '"' else unquoted_key)
             self._need(self._piece(syntax.value_start))
-            arguments[key] = self._value(schemas.get(key))
-        return without_breaks({"name": name, "arguments": arguments})
+            arguments[key] = self._value()
+        name, arguments = without_breaks([name, arguments])
+        try:
+            return {"name": name, "arguments": _by_schema(syntax, arguments, self.parameters.get(name, {}))}
+        except SCHEMA_FAULTS:  # only `constrain` asks that a schema be sound
+            return {"name": name, "arguments": _by_schema(syntax, arguments, {})}
 
 
 def words_before_calls(syntax: CallSyntax, text: str) -> str:
