@@ -31,6 +31,7 @@ def browser(tmp_path_factory):
 
 @pytest.fixture
 def page(browser, served):
+    browser.set_viewport_size({"width": 1000, "height": 760})
     browser.goto(served.url)
     expect(browser.locator("#model")).not_to_be_empty()
     return browser
@@ -132,18 +133,101 @@ def test_a_mistake_says_what_to_do_next_and_loses_nothing(page):
     expect(page.locator(".turn .words")).to_have_text(["", "up"])
 
 
-def test_a_call_is_shown_as_one_and_takes_its_result_on_a_phone(browser, learnt):
-    with serving(learnt[0], with_page=True, tools=json.dumps(TOOLS)) as server:
-        browser.set_viewport_size({"width": 390, "height": 760})
-        browser.goto(server.url)
-        add_file(browser, "up")
-        send(browser)
-        expect(browser.locator(".call")).to_have_text('Calls walk{ "to": "up" }')
-        expect(button(browser, "Send")).to_be_enabled()
-        browser.get_by_label("Result").fill("arrived")
-        browser.get_by_label("Result").press("Enter")
-        expect(replies(browser)).to_have_text(["", "right"])
-        assert browser.evaluate("document.documentElement.scrollWidth") == 390
+def test_stop_before_a_clip_is_refused_leaves_it_out_of_the_conversation(page):
+    page.route("**/completions", lambda route: None, times=1)  # the request never gets an answer
+    add_file(page, wav(np.zeros(9 * 16000)))
+    with page.expect_request("**/completions"):
+        send(page)
+    button(page, "Stop").click()
+    expect(page.locator(".assistant")).to_contain_text("the model will not see that turn")
+    add_file(page, "up")
+    send(page)
+    expect(replies(page)).to_have_text(["", "up"])
+
+
+@pytest.fixture(scope="module")
+def served_with_tools(learnt):
+    with serving(learnt[0], with_page=True, tools=json.dumps(TOOLS), max_new_tokens=60) as server:
+        yield server
+
+
+@pytest.fixture
+def called(browser, served_with_tools):
+    """The page on a phone, where a call awaits its result."""
+    browser.set_viewport_size({"width": 390, "height": 760})
+    browser.goto(served_with_tools.url)
+    add_file(browser, "up")
+    send(browser)
+    expect(browser.locator(".call")).to_have_text('Calls walk{ "to": "up" }')
+    expect(button(browser, "Send")).to_be_enabled()
+    return browser
+
+
+@pytest.mark.parametrize("by", ["Enter", "Send"])
+def test_a_call_is_shown_as_one_and_takes_its_result_on_a_phone(called, by):
+    called.get_by_label("Result").fill("arrived")
+    if by == "Enter":
+        called.get_by_label("Result").press("Enter")
+    else:
+        send(called)
+    expect(replies(called)).to_have_text(["", "right"])
+    expect(called.get_by_label("Result")).to_have_count(0)
+    assert called.evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_a_typed_result_outlasts_a_refused_send_and_goes_with_the_next(called):
+    called.get_by_label("Result").fill("arrived")
+    add_file(called, b"not audio")
+    send(called)
+    expect(called.get_by_role("alert")).to_contain_text("not audio")
+    expect(called.get_by_label("Result")).to_be_visible()
+    expect(called.get_by_label("Result")).to_have_value("arrived")
+    button(called, "Remove").click()
+    with called.expect_request("**/completions") as request:
+        send(called, "go")
+    _, call, result, asked = request.value.post_data_json["messages"]
+    assert result == {"role": "tool", "tool_call_id": call["tool_calls"][0]["id"], "content": "arrived"}
+    assert asked["content"] == [{"type": "text", "text": "go"}]
+    expect(replies(called)).to_have_count(2)
+
+
+def test_recording_by_keyboard_on_a_phone_keeps_the_focus_and_moves_no_button(page):
+    page.set_viewport_size({"width": 390, "height": 760})
+    places = [button(page, name).bounding_box() for name in ("Add file", "Send")]
+    button(page, "Record").press("Enter")
+    expect(button(page, "Finish recording")).to_be_focused()
+    assert [button(page, name).bounding_box() for name in ("Add file", "Send")] == places
+    page.keyboard.press("Enter")
+    expect(button(page, "Remove")).to_be_visible()
+    expect(button(page, "Record")).to_be_focused()
+
+
+def test_the_view_follows_a_reply_until_the_reader_scrolls_up(page, served):
+    page.set_viewport_size({"width": 390, "height": 320})
+    turns = page.locator("#turns")
+
+    def after_more_lines():
+        height = turns.evaluate("turns => turns.scrollHeight")
+        until(lambda: turns.evaluate("turns => turns.scrollHeight") > height + 30)
+        return turns.evaluate("turns => turns.scrollTop")
+
+    with served.endless(0.02):
+        send(page, "up")
+        assert after_more_lines() > 30
+        turns.evaluate("turns => turns.scrollTop = 0")
+        assert after_more_lines() == 0
+        button(page, "Stop").click()
+        until(lambda: served.load() == (0, 0))
+
+
+@pytest.mark.parametrize("body", ["<html>Bad Gateway</html>", '{"detail": "Bad Gateway"}'])
+def test_an_error_from_a_proxy_gets_a_plain_message_and_loses_nothing(page, body):
+    page.route("**/completions", lambda route: route.fulfill(status=502, body=body), times=1)
+    send(page, "up")
+    expect(page.get_by_role("alert")).to_have_text(
+        "The server answered with the error 502. Check that it is running, then try again."
+    )
+    expect(page.get_by_label("Message")).to_have_value("up")
 
 
 def test_the_command_serves_the_page_on_loopback_with_infers_options(monkeypatch):

@@ -15,6 +15,14 @@ function refusal(body) {
   return Object.assign(new Error(body.error.message), { code: body.error.code, param: body.error.param });
 }
 
+// A proxy in front of the server may answer with a page of its own.
+async function checked(response) {
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null);
+  if (body?.error?.message) throw refusal(body);
+  throw new Error(`The server answered with the error ${response.status}. Check that it is running, then try again.`);
+}
+
 // Yields each chunk's only choice.
 export async function* streamReply(messages, signal) {
   const response = await fetch("v1/chat/completions", {
@@ -22,8 +30,7 @@ export async function* streamReply(messages, signal) {
     headers: { "Content-Type": "application/json" },
     body: JSON.stringify({ messages, stream: true }),
     signal,
-  });
-  if (!response.ok) throw refusal(await response.json());
+  }).then(checked);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unread = "";
   for (let piece; !(piece = await reader.read()).done; ) {
@@ -40,5 +47,5 @@ export async function* streamReply(messages, signal) {
 }
 
 export async function modelName() {
-  return (await (await fetch("v1/models")).json()).data[0].id;
+  return (await (await fetch("v1/models").then(checked)).json()).data[0].id;
 }

@@ -10,6 +10,7 @@ const page = Object.fromEntries([...document.querySelectorAll("[id]")].map((elem
 let messages = [];
 let clips = []; // the files of the next turn
 let finishRecording = null;
+let microphoneIsBusy = false;
 let answering = null; // the AbortController of the reply that is on its way
 
 function element(tag, properties, ...children) {
@@ -22,6 +23,8 @@ const player = (clip) => element("audio", { controls: true, src: URL.createObjec
 const note = (text) => element("div", { className: "note" }, text);
 const tell = (text) => (page.notice.textContent = text);
 const scrollDown = () => (page.turns.scrollTop = page.turns.scrollHeight);
+const isAtBottom = () => page.turns.scrollHeight - page.turns.scrollTop - page.turns.clientHeight < 4;
+const resultBoxes = () => [...page.turns.querySelectorAll(".call input")];
 
 function release(holder) {
   for (const audio of holder.querySelectorAll("audio")) URL.revokeObjectURL(audio.src);
@@ -46,14 +49,16 @@ function setClips(files) {
 
 function setAnswering(controller) {
   answering = controller;
-  page.send.disabled = Boolean(controller);
-  page.stop.disabled = !controller;
+  // A button that is really disabled loses the keyboard's focus.
+  page.send.ariaDisabled = String(Boolean(controller));
+  page.stop.ariaDisabled = String(!controller);
   if (page.notice.textContent === BUSY) tell("");
 }
 
 function setRecording(finish) {
   finishRecording = finish;
-  page.record.textContent = finish ? "Finish recording" : "Record";
+  page.record.textContent = finish ? "Finish" : "Record";
+  page.record.ariaLabel = finish ? "Finish recording" : null;
   page.record.ariaPressed = String(Boolean(finish));
 }
 
@@ -65,36 +70,39 @@ async function keepRecording() {
 }
 
 async function toggleRecording() {
+  if (microphoneIsBusy) return;
   tell("");
-  page.record.disabled = true;
+  microphoneIsBusy = true;
   try {
     if (finishRecording) await keepRecording();
     else setRecording(await startRecording());
   } catch (error) {
     tell(`The microphone cannot be used (${error.message}). Allow it in the browser, or add a file.`);
   }
-  page.record.disabled = false;
+  microphoneIsBusy = false;
 }
 
 function callCard(call) {
-  const result = element("input", { placeholder: "Type its result, then Enter", ariaLabel: "Result" });
+  const result = element("input", { placeholder: "Type its result, then Enter", ariaLabel: "Result", call });
   const shown = JSON.stringify(JSON.parse(call.function.arguments), null, 2);
   const title = element("div", {}, "Calls ", element("strong", {}, call.function.name));
   const onsubmit = (event) => {
     event.preventDefault();
-    sendResult(call, result);
+    oneAtATime((signal) => send([result], "", [], signal));
   };
   return element("form", { className: "call", onsubmit }, title, element("pre", {}, shown), result);
 }
 
-// Streams the reply to `added` into the page. If it fails, the conversation is left as it was.
+// Streams the reply to the turns in `added` into the page, and says whether they joined the conversation.
 async function answer(added, signal) {
   const words = element("div", { className: "words" });
   const turn = Object.assign(showTurn("assistant", words), { ariaBusy: "true" });
   const reply = { role: "assistant", content: "", tool_calls: [] };
   const history = messages; // Clear makes a new one
+  let joins = true;
   try {
-    for await (const { delta, finish_reason: reason } of streamReply([...history, added], signal)) {
+    for await (const { delta, finish_reason: reason } of streamReply([...history, ...added], signal)) {
+      const follows = isAtBottom();
       words.textContent = reply.content += delta.content ?? "";
       if (delta.reasoning_content) {
         turn.prepend(element("details", {}, element("summary", {}, "Reasoning"), delta.reasoning_content));
@@ -105,17 +113,20 @@ async function answer(added, signal) {
       }
       if (reason === "length") turn.append(note("Cut off at the token limit, or as a loop."));
       if (reason === "stop" && !reply.content) turn.append(note("The model said nothing."));
-      scrollDown();
+      if (follows) scrollDown();
     }
   } catch (error) {
     if (!signal.aborted) {
       turn.remove();
       throw error;
     }
-    turn.append(note("Stopped."));
+    // Until the reply begins the server may yet refuse the turn, and it would then refuse every later one too.
+    joins = Boolean(reply.content || reply.tool_calls.length);
+    turn.append(note(joins ? "Stopped." : "Stopped before any reply, so the model will not see that turn."));
   }
   turn.ariaBusy = "false";
-  history.push(added, reply);
+  if (joins) history.push(...added, reply);
+  return joins;
 }
 
 function advice(error, sent) {
@@ -130,34 +141,53 @@ function advice(error, sent) {
   return error.message;
 }
 
-function mistakeIn(text) {
+function mistakeIn(text, results) {
   const markers = text.split(MARKER).length - 1;
-  if (!text && !clips.length) return "Record a clip, add a file or type a message first.";
+  if (!text && !clips.length && !results.length) return "Record a clip, add a file or type a message first.";
   if (markers > clips.length) return `${MARKER} marks where a clip goes. Record or add a clip for it, or delete it.`;
   if (markers && markers < clips.length) return `Write ${MARKER} once for each clip, or not at all.`;
   return "";
 }
 
-async function sendTurn(signal) {
-  await keepRecording();
-  const text = page.text.value.trim();
-  const sent = clips;
-  if (tell(mistakeIn(text))) return;
-  const shown = showTurn("user", element("div", { className: "words" }, text), ...sent.map(player));
-  page.text.value = "";
-  setClips([]);
+async function userMessage(text, sent) {
+  const placed = !text || text.includes(MARKER) ? text : text + ` ${MARKER}`.repeat(sent.length);
+  return { role: "user", content: [...(await Promise.all(sent.map(audioPart))), { type: "text", text: placed }] };
+}
+
+// Sends what the boxes in `results` hold, and then the user's own turn, if any. If that fails, all is put back.
+async function send(results, text, sent, signal) {
+  const speaks = Boolean(text || sent.length);
+  const closing = speaks ? resultBoxes() : results;
+  const added = results.map(({ call, value }) => ({ role: "tool", tool_call_id: call.id, content: value }));
+  const shown = results.map(({ call, value }) => showTurn("tool", note(`Result of ${call.function.name}`), value));
+  if (speaks) shown.push(showTurn("user", element("div", { className: "words" }, text), ...sent.map(player)));
+  for (const box of closing) box.hidden = true;
+  tell("");
   try {
-    const placed = !text || text.includes(MARKER) ? text : text + ` ${MARKER}`.repeat(sent.length);
-    const content = [...(await Promise.all(sent.map(audioPart))), { type: "text", text: placed }];
-    for (const unanswered of page.turns.querySelectorAll(".call input")) unanswered.remove();
-    await answer({ role: "user", content }, signal);
+    if (speaks) added.push(await userMessage(text, sent));
+    // The model goes on once every call of its turn has a result.
+    const waits = resultBoxes().some((box) => !box.hidden);
+    if (waits) messages.push(...added);
+    if (waits || (await answer(added, signal))) for (const box of closing) box.remove();
   } catch (error) {
-    release(shown);
-    shown.remove();
+    for (const turn of shown) {
+      release(turn);
+      turn.remove();
+    }
     page.text.value = [text, page.text.value].filter(Boolean).join("\n");
     setClips([...sent, ...clips]);
     tell(advice(error, sent));
   }
+  for (const box of closing) box.hidden = false;
+}
+
+async function sendComposed(signal) {
+  await keepRecording();
+  const [results, text, sent] = [resultBoxes().filter((box) => box.value), page.text.value.trim(), clips];
+  if (tell(mistakeIn(text, results))) return;
+  page.text.value = "";
+  setClips([]);
+  await send(results, text, sent, signal);
 }
 
 async function oneAtATime(work) {
@@ -168,25 +198,6 @@ async function oneAtATime(work) {
   } finally {
     setAnswering(null);
   }
-}
-
-// The model goes on once every call of its turn has a result.
-function sendResult(call, input) {
-  return oneAtATime(async (signal) => {
-    const added = { role: "tool", tool_call_id: call.id, content: input.value };
-    const shown = showTurn("tool", note(`Result of ${call.function.name}`), input.value);
-    const card = input.parentElement;
-    input.remove();
-    tell("");
-    try {
-      if (page.turns.querySelector(".call input")) messages.push(added);
-      else await answer(added, signal);
-    } catch (error) {
-      shown.remove();
-      card.append(input);
-      tell(advice(error, []));
-    }
-  });
 }
 
 async function clear() {
@@ -202,7 +213,7 @@ async function clear() {
 
 page.composer.onsubmit = (event) => {
   event.preventDefault();
-  oneAtATime(sendTurn);
+  oneAtATime(sendComposed);
 };
 page.text.onkeydown = (event) => {
   if (event.key === "Enter" && !event.shiftKey && !event.isComposing) page.composer.onsubmit(event);
@@ -214,6 +225,9 @@ page.files.onchange = () => {
 };
 page.attach.onclick = () => page.files.click();
 page.record.onclick = toggleRecording;
-page.stop.onclick = () => answering.abort();
+page.stop.onclick = () => answering?.abort();
 page.clear.onclick = clear;
-page.model.textContent = await modelName();
+modelName().then(
+  (name) => (page.model.textContent = name),
+  (error) => tell(advice(error, [])),
+);
