@@ -24,6 +24,10 @@ test-gguf *args:
 test-transformers *args:
     scripts/test-transformers "$@"
 
+# Ask `serve` with the openai, LiteLLM, Pipecat and LiveKit clients
+test-clients *args:
+    scripts/test-clients "$@"
+
 # Install from a wheel and from a git URL, and train the demo with each
 test-install *args:
     scripts/test-install "$@"

@@ -6,6 +6,7 @@ from ultravox.engine.forward import listening
 from ultravox.engine.generate.responder import Responder, answering, drain, scheduler_for
 from ultravox.engine.generate.rows import Row
 from ultravox.model.listening.heard_clips import AskedClip
+from ultravox.model.listening.hint_config import Cue
 from ultravox.model.request import Options, PreparedRequest, Request
 from ultravox.serving.chat_session import ChatSession
 from ultravox.serving.opening import load_model
@@ -26,7 +27,7 @@ def replies(runner, processor, requests):
 
 
 def listen(runner, processor, waveforms, hot_words=(), hints=True):
-    return listening.listen(runner, processor, [AskedClip.of(one, hot_words, hints) for one in waveforms])
+    return listening.listen(runner, processor, [AskedClip.of(one, Cue(tuple(hot_words)), hints) for one in waveforms])
 
 
 def continued(runner, prompts, tokens):

@@ -16,7 +16,7 @@ def main(argv: Sequence[str]) -> None:
         with heavy_imports():
             from ultravox.serving.running import serve
 
-        serve(settings, listener, with_page=True)
+        serve(settings, listener)
 
 
 if __name__ == "__main__":

@@ -141,3 +141,12 @@ def test_a_reference_line_that_no_row_allows_does_not_cost_the_scores(overfitted
     results = json.loads((tmp_path / "out/results.json").read_text())[manifest]
     assert results["samples"] == 2 and "references" not in results
     assert "gets no llm line" in log.text
+
+
+def test_a_set_that_loses_more_rows_than_training_allows_gets_no_score(overfitted, tmp_path):
+    rows = spoken_rows(tmp_path, 1) + [{"audio": "absent.wav", "text": "go"}] * 3
+    manifest = write_rows(tmp_path / "rows.jsonl", rows)
+    with pytest.raises(InputError, match=r"3 of 4 rows .* max_skipped_share"):
+        predicted(overfitted[0], manifest, tmp_path / "out")
+    assert not (tmp_path / "out/results.json").exists()
+    assert len(predicted(overfitted[0], manifest, tmp_path / "out", "--max_skipped_share", 0.75)) == 1

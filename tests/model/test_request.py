@@ -70,5 +70,5 @@ def test_training_reads_the_prompt_that_a_caller_gets(rows, tmp_path):
     student = prepared.maker.example(prepared.mix.sets[0].row(2)).student
     responder = Responder(*answering.loaded(runs.train(tmp_path / "run", manifest, max_steps=1)), 1)
     request = responder.preparer.check(Request(waveforms=[read_audio(own[2]["audio"])], hot_words=["up"]))
-    assert responder.prepare([request])[0].ids.tolist() == student.ids[: student.targets[0]].tolist()
+    assert responder.prepare(list(request))[0].ids.tolist() == student.ids[: student.targets[0]].tolist()
     assert responder.preparer.config.task == "reply"

@@ -15,7 +15,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from tests.recordings import speech
 from ultravox.engine.generate.responder import Responder
 from ultravox.serving.routes import Service
-from ultravox.serving.running import http_server
+from ultravox.serving.running import http_server, tls_options
 from ultravox.serving.settings import ServeSettings
 from ultravox.serving.sockets import listen, url_of
 
@@ -91,7 +91,7 @@ class Served:
 def serving(model, with_page=False, **keys):
     settings = ServeSettings(model=str(model), data_type="float32", device="cpu", **keys)
     service = Service(settings)
-    server = http_server(service.app(None, with_page))
+    server = http_server(service.app(None, with_page), **tls_options(settings))
     with listen(settings.host, 0, "serve") as listener, service.engine:
         url, thread = url_of(listener), threading.Thread(target=server.run, args=([listener],))
         thread.start()

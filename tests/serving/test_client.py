@@ -178,14 +178,14 @@ def test_transcriptions(served):
         model="any", file=file, language="en", prompt="Hm"
     )
     assert (raw.parse().text, raw.headers["x-ignored-fields"]) == ("left right one", "language, prompt")
-    with pytest.raises(openai.BadRequestError, match="response_format"):
-        create(model="any", file=file, response_format="srt")
+    with pytest.raises(openai.BadRequestError, match="timestamp_granularities"):
+        create(model="any", file=file, response_format="verbose_json", timestamp_granularities=["word"])
 
 
 def test_a_model_that_answers_bare_clips_is_asked_for_a_transcript(learnt, tmp_path):
     model = shutil.copytree(learnt[0], tmp_path / "model")
     config = json.loads((model / "config.json").read_text())
-    (model / "config.json").write_text(json.dumps(config | {"default_prompt": "<|audio|>"}))
+    (model / "config.json").write_text(json.dumps(config | {"default_prompt": "<|audio|>", "task": None}))
     with serving(model) as server:
         file = ("a.wav", wav(speech("left right one")))
         create = server.client.audio.transcriptions.create

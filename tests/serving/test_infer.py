@@ -52,7 +52,7 @@ def test_infer_hears_one_part_of_one_side_of_a_call_and_says_when_it_is_cut_off(
 def test_an_hour_of_audio_is_refused_from_its_header_before_the_model_is_looked_for(tmp_path):
     soundfile.write(tmp_path / "hour.wav", np.zeros(3600 * 100), 100)
     with pytest.raises(InputError, match="too long: the limit is 600 s"):
-        infer.main(["--model", str(tmp_path / "absent"), "--audio", str(tmp_path / "hour.wav")])
+        infer.main(["--model", str(tmp_path / "absent"), "--audio", str(tmp_path / "hour.wav"), "--chat"])
 
 
 def test_an_empty_system_prompt_is_not_an_unset_one():

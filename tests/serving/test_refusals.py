@@ -20,6 +20,7 @@ from ultravox.serving import gate
 CHAT = "/v1/chat/completions"
 GO = {"messages": [user("go")]}
 BAD_SCHEMA = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {"type": "text"}}}}}]
+HALF = {"name": "walk", "arguments": '{"to": "\\ud800"}'}
 # A body, and the status and some words of its refusal.
 BAD = {
     "not JSON": (b"{", 400, "Invalid JSON"),
@@ -39,6 +40,18 @@ BAD = {
     "huge samples": ({"messages": [user(audio(wav(noise(800) * 1e30, "FLOAT")))]}, 400, "samples"),
     "a NaN temperature": (GO | {"temperature": float("nan")}, 400, "temperature"),
     "several choices": (GO | {"n": 2}, 400, "n: This server does not support it"),
+    "a field of a message": ({"messages": [user("go") | {"audio": {"id": "a"}}]}, 400, "messages.0.audio"),
+    "a field of a part": ({"messages": [user({"type": "text", "text": "go", "pitch": 2})]}, 400, "content.0.pitch"),
+    "a field of a tool": (GO | {"tools": [TOOLS[1] | {"defer": True}]}, 400, "defer"),
+    "a field of stream_options": (GO | {"stream_options": {"every": 2}}, 400, "stream_options.every"),
+    "reasoning that the model lacks": (GO | {"reasoning_effort": "high"}, 400, "never reasons"),
+    "a bias past the vocabulary": (GO | {"logit_bias": {"99999": 1}}, 400, "past the last"),
+    "JSON beside a call": (GO | {"tools": TOOLS, "response_format": {"type": "json_object"}}, 400, "both JSON and"),
+    "half a character in a call": (
+        {"messages": [user("go"), {"role": "assistant", "tool_calls": [{"function": HALF}]}, user("go")]},
+        400,
+        "half",
+    ),
     "a nameless tool": (GO | {"tools": [{}]}, 400, "A tool must be"),
     "an absent tool": (GO | {"tools": TOOLS, "tool_choice": {"function": {"name": "run"}}}, 400, "walk, halt"),
     "a call with no tools": (GO | {"tool_choice": "required"}, 400, "no tools"),
@@ -65,7 +78,9 @@ def assert_refused(response, status, words):
 def begin(server, body, sent=None):
     """A connection that has sent a request, or its first bytes, and reads nothing."""
     body, connection = encoded(body), socket.create_connection(("127.0.0.1", server.http.base_url.port))
-    connection.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body[:sent])
+    connection.sendall(
+        f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body[:sent]
+    )
     return connection
 
 
@@ -144,6 +159,25 @@ def test_an_upload_that_stalls_is_given_up(served, monkeypatch):
     monkeypatch.setattr(gate, "_STALL_SECONDS", 0.05)
     with begin(served, GO, sent=5) as connection:
         assert connection.recv(12) == b"HTTP/1.1 408"
+
+
+def test_an_upload_that_trickles_is_given_up_too(served, monkeypatch):
+    monkeypatch.setattr(gate, "_STALL_SECONDS", 0.5)
+    with begin(served, {"messages": [user("go " * 100)]}, sent=1) as connection:
+        for _ in range(100):
+            if select.select([connection], [], [], 0.1)[0]:
+                break
+            connection.sendall(b" ")
+        assert connection.recv(12) == b"HTTP/1.1 408"
+
+
+def test_a_lack_of_memory_between_passes_is_told_and_the_server_goes_on(served, log, monkeypatch):
+    def fail(*_):
+        raise MemoryError("no room")
+
+    monkeypatch.setattr(served.responder.scheduler, "_drop_those_over", fail)
+    assert_refused(served.http.post(CHAT, json=GO), 500, "Its log has the cause")
+    assert "no room" in log.text and served.words(user(audio("up"))) == "up"
 
 
 def test_a_fault_in_the_model_is_told_and_the_server_goes_on(served, log):

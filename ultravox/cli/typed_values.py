@@ -27,14 +27,14 @@ def normal_key(key: Any) -> str:
     return str(key).strip().lower().replace("-", "_")
 
 
-def convert(value: Any, hint: Any, key: str = "") -> Any:
-    origin, members = typing.get_origin(hint), typing.get_args(hint)
-    if hint is Any:
+def convert(value: Any, declared: Any, key: str = "") -> Any:
+    origin, members = typing.get_origin(declared), typing.get_args(declared)
+    if declared is Any:
         return _untyped(value)
     if origin in (typing.Union, types.UnionType):
         if type(None) in members and (value is None or value in ("null", "None", "")):
             return None
-        if hint == bool | None and str(value).strip().lower() == "auto":
+        if declared == bool | None and str(value).strip().lower() == "auto":
             return None
         return convert(value, members[0], key)
     if origin in (list, Sequence):
@@ -42,9 +42,9 @@ def convert(value: Any, hint: Any, key: str = "") -> Any:
         return [convert(item, members[0], key) for item in items]
     if origin is dict:
         return {str(name): convert(item, members[1], f"{key}.{name}") for name, item in _mapping(value, key).items()}
-    if dataclasses.is_dataclass(hint):
-        return _build(hint, value, key)
-    return _scalar(value, hint, key)
+    if dataclasses.is_dataclass(declared):
+        return _build(declared, value, key)
+    return _scalar(value, declared, key)
 
 
 def _untyped(value: Any) -> Any:
@@ -68,29 +68,31 @@ def _build(settings_class: Any, value: Any, key: str) -> Any:
     if "name" in fields and isinstance(value, str):
         value = {"name": value}
     given = {normal_key(name): item for name, item in _mapping(value, key).items()}
-    prefix, hints = f"{key}." if key else "", typing.get_type_hints(settings_class)
+    prefix, declared_types = f"{key}." if key else "", typing.get_type_hints(settings_class)
     if unknown := given.keys() - fields.keys():
         raise InputError(f"Unknown key '{prefix}{min(unknown)}'. {suggestion(min(unknown), fields)}")
     for name, field in fields.items():
         if name not in given and field.default is field.default_factory is dataclasses.MISSING:
             raise InputError(f"An entry of {key} lacks '{name}'.")
-    hints |= {name: str for name, item in given.items() if item == "" and fields[name].metadata.get(KEEPS_EMPTY)}
-    return settings_class(**{name: convert(item, hints[name], prefix + name) for name, item in given.items()})
+    declared_types |= {
+        name: str for name, item in given.items() if item == "" and fields[name].metadata.get(KEEPS_EMPTY)
+    }
+    return settings_class(**{name: convert(item, declared_types[name], prefix + name) for name, item in given.items()})
 
 
-def _scalar(value: Any, hint: Any, key: str) -> Any:
+def _scalar(value: Any, declared: Any, key: str) -> Any:
     if isinstance(value, int) and abs(value) >= _INTEGER_BOUND:
         raise InputError(f"{key} is too large: a whole number must be below 2**64.")
     text = str(value).strip().lower()
-    if hint is bool and text in _TRUE + _FALSE:
+    if declared is bool and text in _TRUE + _FALSE:
         return text in _TRUE
-    if hint is str and value is not None and not isinstance(value, bool | list | dict):
+    if declared is str and value is not None and not isinstance(value, bool | list | dict):
         return str(value)
-    if hint in (int, float) and not isinstance(value, bool):
+    if declared in (int, float) and not isinstance(value, bool):
         try:
             number = float(text)
         except ValueError:
             number = math.nan
-        if math.isfinite(number) and (hint is float or number.is_integer()):
-            return value if isinstance(value, hint) else _scalar(hint(number), hint, key)
-    raise InputError(f"{key} must be {_TYPE_NAMES[hint]}, not {value!r:.200}.")
+        if math.isfinite(number) and (declared is float or number.is_integer()):
+            return value if isinstance(value, declared) else _scalar(declared(number), declared, key)
+    raise InputError(f"{key} must be {_TYPE_NAMES[declared]}, not {value!r:.200}.")

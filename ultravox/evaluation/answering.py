@@ -17,17 +17,25 @@ from ultravox.data.settings import EvalConfig
 from ultravox.data.sources.records import estimated_seconds
 from ultravox.evaluation.metrics.estimates import Answer
 from ultravox.evaluation.questions import Question, questions_of
-from ultravox.model.audio.waveforms import SAMPLE_RATE
 from ultravox.model.chat.messages import with_transcripts
 from ultravox.model.chat.reply_reading import Reply
 from ultravox.model.input_errors import InputError
-from ultravox.model.request import CheckedRequest, Options, Preparer
+from ultravox.model.request import CheckedRequest, Options, Preparer, Request
 from ultravox.runtime.journal import Journal
 from ultravox.runtime.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
-Respond = Callable[[list[CheckedRequest]], list[Reply]]
+
+@dataclass(frozen=True)
+class Asked:
+    """A row's request, and the pieces that the model takes it in."""
+
+    request: Request
+    pieces: list[CheckedRequest]
+
+
+Respond = Callable[[list[Asked]], list[Reply]]
 # A row's number in its set, and that of the message in the row.
 Place = tuple[int, int]
 
@@ -66,7 +74,7 @@ class Answerer:
         rng = np.random.default_rng([self.seed, index])
         return [augment(clip.read(data_set.max_seconds), self.augmentations, rng) for clip in conversation.clips]
 
-    def _request(self, data_set: DataSet, index: int, question: Question, from_text: bool) -> CheckedRequest:
+    def _request(self, data_set: DataSet, index: int, question: Question, from_text: bool) -> Asked:
         conversation, options = question.conversation, dataclasses.replace(self.options, seed=(self.seed, index))
         request = dataclasses.replace(question.request, options=options)
         if not from_text:
@@ -75,7 +83,7 @@ class Answerer:
             if conversation.transcripts is None:
                 raise InputError("The row has no 'text' for the LLM to read.")
             request = dataclasses.replace(request, turns=with_transcripts(request.turns, conversation.transcripts))
-        return self.preparer.check(request)
+        return Asked(request, list(self.preparer.check(request)))
 
     def _batch(self, data_set: DataSet, indices: list[int], respond: Respond, from_text: bool) -> dict[str, Any]:
         requests, asked, skipped = [], [], []
@@ -98,13 +106,13 @@ class Answerer:
                 reply.message,
                 question.is_about_calls,
                 hot_words=question.conversation.hot_words,
-                prompt=reply.prompt or request.prompt.text,
+                prompt=reply.prompt or request.pieces[0].prompt.text,
             )
             answered.append((index, question.turn, dataclasses.asdict(answer)))
         return {
             "answered": answered,
             "skipped": skipped,
-            "audio_seconds": sum(len(clip.waveform) for request in requests for clip in request.clips) / SAMPLE_RATE,
+            "audio_seconds": sum(piece.seconds for request in requests for piece in request.pieces),
         }
 
     def _earlier(self, label: str) -> Answers:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +15,13 @@ from ultravox.engine.generate.responder import Responder
 from ultravox.engine.kernels.compile_policy import Work, choose_compiling
 from ultravox.engine.loading.loader import load_runner
 from ultravox.engine.loading.sharding import build_mesh, release_gathered
-from ultravox.evaluation.answering import Answerer
+from ultravox.evaluation.answering import Answerer, Asked
 from ultravox.evaluation.decoding_settings import DecodingSettings
 from ultravox.evaluation.metrics.judge import with_judge
 from ultravox.evaluation.scoring import Evaluator, check_scoring
 from ultravox.evaluation.settings import EvaluateSettings
 from ultravox.model.audio.processor import UltravoxProcessor
+from ultravox.model.chat.reply_reading import Reply
 from ultravox.model.request import Options
 from ultravox.model.steering.call_constraint import require_llguidance
 from ultravox.model.weights.model_files import current_revision, portable_id
@@ -54,7 +54,10 @@ def score_model(
 ) -> dict[str, dict[str, Any]]:
     """`source` is the model's folder or id, and `weights` changes whenever its weights do."""
     options, responder = _options(settings), Responder(runner, processor, settings.eval_batch_size)
-    respond = functools.partial(responder.answer, lockstep=ranks if runner.is_sharded else None)
+
+    def respond(asked: list[Asked]) -> list[Reply]:
+        return responder.answer([one.pieces for one in asked], ranks if runner.is_sharded else None)
+
     augmentations = read_augmentations(settings.eval_augmentations, "eval_augmentations")
     opened: list[Journal] = []
     with contextlib.ExitStack() as stack:
@@ -83,7 +86,9 @@ def score_model(
             every_turn,
         )
         name = Path(source).name if Path(source).is_dir() else source
-        evaluator = Evaluator(answerer, respond, settings.eval_references, settings.group_by)
+        evaluator = Evaluator(
+            answerer, respond, settings.eval_references, settings.max_skipped_share, settings.group_by
+        )
         results = evaluator.run(sets, folder, name, read_history(source))
     release_gathered(runner)
     return results

@@ -11,7 +11,8 @@ from typing import Any
 
 from ultravox.data.conversations import read_conversation
 from ultravox.data.data_set import DataSet, SkippedRow
-from ultravox.evaluation.answering import Answerer, Answers, Respond
+from ultravox.data.skip_log import too_many_skipped
+from ultravox.evaluation.answering import Answerer, Answers, Asked, Respond
 from ultravox.evaluation.groups import check_column, group_scores
 from ultravox.evaluation.metrics.languages import language_of
 from ultravox.evaluation.metrics.registry import TRANSCRIPT_METRICS, measure, metric_for, read_metric
@@ -22,7 +23,6 @@ from ultravox.model.chat.reply_reading import Reply
 from ultravox.model.input_errors import InputError
 from ultravox.model.network.config import UltravoxConfig
 from ultravox.model.network.encoders import WHISPER
-from ultravox.model.request import CheckedRequest, Request
 from ultravox.runs.history import RESULTS_FILE
 from ultravox.runtime.outputs import write_report
 
@@ -51,12 +51,13 @@ def _spoken_language(metric: str, args: dict[str, Any]) -> str | None:
     return None if metric in ("bleu", "chrf") else language_of(args)
 
 
-def _transcripts(transcriber: Transcriber, requests: list[CheckedRequest]) -> list[list[str]]:
-    texts = iter(transcriber([clip.waveform for request in requests for clip in request.clips]))
-    return [[next(texts) for _ in request.clips] for request in requests]
+def _transcripts(transcriber: Transcriber, requests: list[Asked]) -> list[list[str]]:
+    clips: list[Any] = [clip for one in requests for clip in one.request.waveforms]
+    texts = iter(transcriber(clips))
+    return [[next(texts) for _ in one.request.waveforms] for one in requests]
 
 
-def _transcribe(transcriber: Transcriber, requests: list[CheckedRequest]) -> list[Reply]:
+def _transcribe(transcriber: Transcriber, requests: list[Asked]) -> list[Reply]:
     return [Reply.in_words(" ".join(texts)) for texts in _transcripts(transcriber, requests)]
 
 
@@ -76,18 +77,16 @@ class Evaluator:
     answerer: Answerer
     respond: Respond
     references: Sequence[str]
+    max_skipped_share: float
     group_by: str | None = None
 
-    def _cascade(self, transcriber: Transcriber, requests: list[CheckedRequest]) -> list[Reply]:
-        turns = [
-            with_transcripts(request.prompt.turns, list(map(as_literal, texts)))
-            for request, texts in zip(requests, _transcripts(transcriber, requests), strict=True)
-        ]
-        asked = (
-            Request(own, system_prompt="", tools=one.prompt.tools or [], options=one.options)
-            for own, one in zip(turns, requests, strict=True)
-        )
-        return self.respond(list(map(self.answerer.preparer.check, asked)))
+    def _cascade(self, transcriber: Transcriber, requests: list[Asked]) -> list[Reply]:
+        asked = []
+        for one, texts in zip(requests, _transcripts(transcriber, requests), strict=True):
+            turns = with_transcripts(one.request.turns, list(map(as_literal, texts)))
+            request = dataclasses.replace(one.request, turns=turns, waveforms=[])
+            asked.append(Asked(request, list(self.answerer.preparer.check(request))))
+        return self.respond(asked)
 
     def _transcriber(self, language: str | None) -> Transcriber:
         config, device = self.answerer.preparer.config, self.answerer.ranks.device
@@ -123,6 +122,9 @@ class Evaluator:
             llm, needed = lines["llm"], read_metric(metric)[0] == "agreement"
             answers = _beside_llm(answers, llm, needed)
             lines = {line: _beside_llm(own, llm, needed) for line, own in lines.items()}
+        if len(answers.skipped) > self.max_skipped_share * data_set.size:  # the score would not be this set's
+            example = answers.skipped[min(answers.skipped)]
+            raise too_many_skipped(len(answers.skipped), data_set.size, self.max_skipped_share, example)
         return data_set, answers, {line: own for line, own in lines.items() if own.answered}
 
     def _score(self, data_set: DataSet, label: str, answers: Answers) -> tuple[dict[str, Any], Any]:

@@ -38,6 +38,8 @@ class ScoringSettings:
     eval_dataset_args: DatasetArgs = field(default_factory=DatasetArgs)
     eval_augmentations: list[Any] = structured()
     """Changes to the audio of eval_sets, each a name or '{name, p, ...}'."""
+    max_skipped_share: float = 0.1
+    """Stop when more than this share of the rows cannot be used."""
     eval_batch_size: int = 16
     """Rows per process when generating for eval_sets."""
     eval_max_tokens: int = 256
@@ -54,7 +56,7 @@ class ScoringSettings:
 
     def check_scoring_keys(self) -> None:
         at_least(1, self, "eval_batch_size", "eval_max_tokens")
-        at_least(0, self, "eval_temperature")
+        at_least(0, self, "eval_temperature", "max_skipped_share")
         at_least(1, self.eval_judge, "max_tokens", prefix="eval_judge.")
         self.eval_references = [one_of("eval_references", name, _REFERENCE_LINES) for name in self.eval_references]
         self.eval_turns = one_of("eval_turns", self.eval_turns, ("last_assistant", "all_assistant"))

@@ -2,25 +2,40 @@
 
 import dataclasses
 import functools
+import itertools
+import logging
+import os
 from typing import Any
 
 import torch
 import transformers
 
 from ultravox.model.audio.processor import UltravoxProcessor
-from ultravox.model.audio.waveforms import as_clips, to_waveform
+from ultravox.model.audio.waveforms import BLOCK_SECONDS, as_clips, stream_audio, to_waveform
 from ultravox.model.chat.messages import carried_audio, is_audio_part, read_list, read_messages, read_tools
 from ultravox.model.chat.reply_reading import Reply
 from ultravox.model.input_errors import InputError
+from ultravox.model.limits import Audio
 from ultravox.model.listening.heard_clips import by_clip, listen_plainly
 from ultravox.model.listening.notes import read_hot_words
 from ultravox.model.network.composite import UltravoxModel
-from ultravox.model.request import Options, PreparedRequest, Preparer, Request, padded_inputs
+from ultravox.model.request import CheckedRequest, Options, PreparedRequest, Preparer, Request, padded_inputs
 from ultravox.model.steering.protocol import steer_rows
+
+# Named outright, as this code also runs from a saved folder.
+log = logging.getLogger("ultravox.model")
 
 _INPUT_KEYS = ("audio", "audios", "sampling_rate", "prompt", "turns", "tools", "hot_words")
 # The pipeline samples with torch's own generator, and only the server sets the rest.
-_NOT_PIPELINE_OPTIONS = ("seed", "stop_ids", "needs_all_tokens", "context_tokens", "calls", "callable_tools")
+_NOT_PIPELINE_OPTIONS = (
+    "seed",
+    "stop_ids",
+    "needs_all_tokens",
+    "context_tokens",
+    "calls",
+    "callable_tools",
+    "top_logprobs",
+)
 
 
 def clips_of(given: dict[str, Any]) -> list[Any]:
@@ -31,6 +46,12 @@ def clips_of(given: dict[str, Any]) -> list[Any]:
     return [clip for part in parts if is_audio_part(part) and (clip := carried_audio(part))]
 
 
+def _as_audio(clip: Any, sampling_rate: int | None) -> Audio:
+    if isinstance(clip, str | os.PathLike | bytes):
+        return functools.partial(stream_audio, clip, piece_seconds=BLOCK_SECONDS)
+    return to_waveform(clip, sampling_rate)
+
+
 def read_request(given: Any, **for_all: Any) -> Request:
     """One of the pipeline's inputs. A bare clip stands for a request with only that."""
     given = given if isinstance(given, dict) and not given.keys() & {"array", "bytes", "path"} else {"audio": given}
@@ -39,7 +60,7 @@ def read_request(given: Any, **for_all: Any) -> Request:
     given = for_all | {name: value for name, value in given.items() if value is not None}
     return Request(
         turns=read_messages(given.get("turns") or []),
-        waveforms=[to_waveform(clip, given.get("sampling_rate")) for clip in clips_of(given)],
+        waveforms=[_as_audio(clip, given.get("sampling_rate")) for clip in clips_of(given)],
         prompt=given.get("prompt"),
         tools=None if given.get("tools") is None else read_tools(given["tools"]),
         hot_words=read_hot_words(given.get("hot_words")),
@@ -90,17 +111,22 @@ class UltravoxPipeline(transformers.Pipeline):
         given = {name: value for name, value in {**self._forward_params, **kwargs}.items() if value is not None}
         as_message, options = given.pop("return_message", False), _take_options(given)
         for_all = {name: given.pop(name, None) for name in ("tools", "hot_words")}
+        listed, size = inputs if isinstance(inputs, list) else [inputs], batch_size or self._batch_size or 1
+        requests = (dataclasses.replace(read_request(one, **for_all), options=options) for one in listed)
+        pieces = ((place, piece) for place, one in enumerate(requests) for piece in self.preparer.check(one))
+        # Each piece's replies, by request. There are several with num_return_sequences.
+        written: list[list[list[Reply]]] = [[] for _ in listed]
         # Batches are made here because the stock collator cannot pad a varying number of audio chunks.
-        size, listed, replies = (
-            batch_size or self._batch_size or 1,
-            inputs if isinstance(inputs, list) else [inputs],
-            [],
-        )
-        for start in range(0, len(listed), size):
-            batch = [
-                dataclasses.replace(read_request(one, **for_all), options=options) for one in listed[start:][:size]
-            ]
-            replies += self.postprocess(self._forward(self.preprocess(batch), **given))
+        while batch := list(itertools.islice(pieces, size)):
+            read = self.postprocess(self._forward(self.preprocess([piece for _, piece in batch]), **given))
+            for (place, _), own in zip(batch, by_clip(read, [len(read) // len(batch)] * len(batch)), strict=True):
+                written[place].append(own)
+        replies = [Reply.joined(sequence) for own in written for sequence in zip(*own, strict=True)]
+        if not as_message and (cut := [place for place, reply in enumerate(replies) if reply.was_cut]):
+            # Not a warning of Python's, which would be shown only once.
+            log.warning(
+                "The replies at %s were cut off, by max_new_tokens or as a loop. return_message=True tells.", cut
+            )
         answers = [reply.message if as_message else reply.text for reply in replies]
         return answers if isinstance(inputs, list) else answers[0]
 
@@ -111,8 +137,8 @@ class UltravoxPipeline(transformers.Pipeline):
     def _sanitize_parameters(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         return {}, kwargs, {}
 
-    def preprocess(self, input_: list[Request], **_: Any) -> list[PreparedRequest]:
-        checked = list(map(self.preparer.check, input_))
+    def preprocess(self, input_: list[CheckedRequest], **_: Any) -> list[PreparedRequest]:
+        checked = input_
         heard = listen_plainly(self.model, self.processor, [clip for one in checked for clip in one.clips])
         return list(map(self.preparer.prepare, checked, by_clip(heard, (len(one.clips) for one in checked))))
 

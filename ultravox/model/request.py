@@ -5,7 +5,8 @@ steering. Training lays out its prompts with `spliced`, `clip_ids` and `check_to
 """
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 
 from ultravox.model.audio.processor import UltravoxProcessor
+from ultravox.model.audio.waveforms import SAMPLE_RATE
 from ultravox.model.chat.chat_text import AUDIO_ID, ChatText
 from ultravox.model.chat.messages import (
     AUDIO_PLACEHOLDER,
@@ -25,14 +27,16 @@ from ultravox.model.chat.messages import (
 )
 from ultravox.model.chat.reply_reading import Prompt, Reply
 from ultravox.model.input_errors import InputError
+from ultravox.model.limits import Audio, ClipLimits
 from ultravox.model.listening.heard_clips import AskedClip, HeardClip
+from ultravox.model.listening.hint_config import Cue
 from ultravox.model.listening.notes import with_notes
 from ultravox.model.network.config import UltravoxConfig
-from ultravox.model.steering.call_constraint import CallConstraint
+from ultravox.model.steering.call_constraint import CallConstraint, GrammarConstraint, JsonConstraint
 from ultravox.model.steering.call_grammar import ANY_CALLS, CallCount
 from ultravox.model.steering.ctc_guide import CtcGuide, CtcReader, check_guide
 from ultravox.model.steering.loop_guard import LoopGuard
-from ultravox.model.steering.penalties import RepetitionPenalty
+from ultravox.model.steering.penalties import RepetitionPenalty, TokenBiases
 from ultravox.model.steering.protocol import Steering
 from ultravox.model.steering.trust import HintTrust
 
@@ -43,7 +47,7 @@ class TooLong(InputError):
 
 @dataclass(frozen=True)
 class Options:
-    """How a reply is chosen. From `hints` to `constrain`, None is the model's own way.
+    """How a reply is chosen. From `hints` to `max_clip_secs`, None is the model's own way.
 
     Without `needs_all_tokens`, a reply takes what room its prompt leaves. `callable_tools` is those that a reply is
     held to, if they are fewer than its prompt lists.
@@ -54,6 +58,7 @@ class Options:
     ctc_guide: float | None = None
     loop_guard_tokens: int | None = None
     constrain: bool | None = None
+    max_clip_secs: float | None = None
     max_new_tokens: int = 256
     needs_all_tokens: bool = False
     context_tokens: int | None = None
@@ -62,6 +67,11 @@ class Options:
     top_p: float | None = None
     top_k: int | None = None
     repetition_penalty: float | None = None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    top_logprobs: int | None = None  # with None, no token's odds are kept
+    json_schema: dict[str, Any] | None = None
     seed: tuple[int, ...] = (0,)
     calls: CallCount = ANY_CALLS
     callable_tools: list[Tool] | None = None
@@ -89,26 +99,38 @@ class Request:
     """What a caller asks. `turns` and `tools` are as `read_messages` and `read_tools` give them.
 
     `prompt` is one more turn, which gets the clips that `turns` do not place. `system_prompt` is for turns that have
-    none. For those two and `tools`, None is the way that the model was asked in training.
+    none. For those two and `tools`, None is the way that the model was asked in training. `languages` and `context` are
+    for Whisper, where the model has hints.
     """
 
     turns: list[Message] = field(default_factory=list)
-    waveforms: list[np.ndarray] = field(default_factory=list)
+    waveforms: Sequence[Audio] = ()
     prompt: str | None = None
     system_prompt: str | None = None
     tools: list[Tool] | None = None
     hot_words: Sequence[str] = ()
-    options: Options = Options()
+    languages: Sequence[str] = ()
+    context: str = ""
+    options: Options = field(default_factory=Options)
 
 
 @dataclass(frozen=True)
 class CheckedRequest:
-    """A request with its defaults. It waits for its clips to be heard, as their notes are part of its prompt."""
+    """A request with its defaults. It waits for its clips to be heard, as their notes are part of its prompt.
+
+    If it `is_piece`, it asks for the transcript of the stretch of a long clip that begins `start` seconds in.
+    """
 
     prompt: Prompt
     clips: list[AskedClip]
     options: Options
-    constraint: CallConstraint | None
+    constraint: GrammarConstraint | None
+    is_piece: bool = False
+    start: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return sum(clip.seconds for clip in self.clips)
 
 
 @dataclass(frozen=True)
@@ -197,24 +219,75 @@ class Preparer:
         # A published model's config does not name its template's end of turn.
         self._stop_ids = list(dict.fromkeys([*processor.replies.writer.stop_ids, *model.stop_ids]))
 
-    def check(self, request: Request) -> CheckedRequest:
-        """Refuses what can be refused without running the model, so that a fault costs no other request."""
-        options = request.options.with_defaults(self.config)
-        options = replace(options, stop_ids=options.stop_ids or self._stop_ids)
-        prompt = self.processor.replies.prompt(*with_defaults(self.config, request))
+    def check(self, request: Request) -> Iterator[CheckedRequest]:
+        """The request or, for a transcript of more than the model can follow, its pieces, as its audio is read.
+
+        This refuses what can be refused without running the model, so that a fault costs no other request.
+        """
+        (turns, tools), options = with_defaults(self.config, request), request.options.with_defaults(self.config)
+        request = replace(request, options=replace(options, stop_ids=options.stop_ids or self._stop_ids))
+        limits = ClipLimits.of(self.config, options.max_clip_secs)
+        if not (count := clips_to_transcribe(self.config, turns)):
+            waveforms: list[np.ndarray] = []
+            for audio in request.waveforms:  # no more is decoded once they cannot fit
+                waveforms.append(limits.at_once(audio))
+                check_tokens(self.processor.estimated_tokens(waveforms), 1, options.context_tokens)
+            yield self._checked(request, turns, tools, waveforms)
+            return
+        # Earlier turns would only lead a transcript astray.
+        system, asking = (
+            [turn for turn in turns if turn["role"] == "system" and not count_placeholders([turn])],
+            turns[-1],
+        )
+        clips = [limits.in_pieces(audio) for audio in request.waveforms[-count:]]
+        firsts = [list(itertools.islice(pieces, 2)) for pieces in clips]
+        if all(len(own) == 1 for own in firsts):
+            yield self._checked(request, [*system, asking], tools, [own[0] for own in firsts])
+            return
+        alone = asking | {"content": asking["content"].replace(_for_clips(AUDIO_PLACEHOLDER, count), AUDIO_PLACEHOLDER)}
+        samples = 0
+        for piece in (piece for own, rest in zip(firsts, clips, strict=True) for piece in itertools.chain(own, rest)):
+            checked = self._checked(request, [*system, alone], tools, [piece])
+            yield replace(checked, is_piece=True, start=samples / SAMPLE_RATE)
+            samples += len(piece)
+
+    def _constraint(self, options: Options, tools: list[Tool] | None) -> GrammarConstraint | None:
+        reader, tools = self.processor.replies, options.callable_tools or tools
+        if options.json_schema is not None:
+            if tools and options.calls.most != 0:
+                raise InputError(
+                    "A reply cannot be both JSON and a call. With response_format, set tool_choice to none."
+                )
+            return JsonConstraint(reader, options.json_schema, options.stop_ids)
+        is_narrowed = options.calls != ANY_CALLS or options.callable_tools is not None
+        if tools and (
+            options.constrain or is_narrowed or any(tool.get("function", tool).get("strict") for tool in tools)
+        ):
+            return CallConstraint(reader, tools, options.stop_ids, options.calls)
+        return None
+
+    def _checked(
+        self, request: Request, turns: list[Message], tools: list[Tool] | None, waveforms: list[np.ndarray]
+    ) -> CheckedRequest:
+        options = request.options
+        if max(options.logit_bias, default=0) >= (self.config.vocab_size or 0):
+            raise InputError(f"logit_bias names a token past the last, which is {(self.config.vocab_size or 0) - 1}.")
+        prompt = self.processor.replies.prompt(turns, tools)
         text_tokens = sum(map(len, self.chat.encode_around_audio(prompt.text)))
-        _longest_reply(text_tokens + self.processor.estimated_tokens(request.waveforms), options)
-        constraint, tools = None, options.callable_tools or prompt.tools
-        if tools and (options.constrain or options.calls != ANY_CALLS):
-            constraint = CallConstraint(self.processor.replies, tools, options.stop_ids, options.calls)
-        clips = [AskedClip.of(waveform, request.hot_words, bool(options.hints)) for waveform in request.waveforms]
-        return CheckedRequest(prompt, clips, options, constraint)
+        _longest_reply(text_tokens + self.processor.estimated_tokens(waveforms), options)
+        cue = Cue(tuple(request.hot_words), tuple(request.languages), request.context)
+        if options.hints and cue.languages:
+            self.model.hint_decoder.check(cue)
+        clips = [AskedClip.of(waveform, cue, bool(options.hints)) for waveform in waveforms]
+        return CheckedRequest(prompt, clips, options, self._constraint(options, tools))
 
     def _steering(self, request: CheckedRequest, heard: Sequence[HeardClip], marks: list[int]) -> list[Steering]:
         options, stop_ids = request.options, list(request.options.stop_ids)
         steering: list[Steering] = []
         if options.repetition_penalty:
             steering.append(RepetitionPenalty(options.repetition_penalty, marks))
+        if options.logit_bias or options.frequency_penalty or options.presence_penalty:
+            steering.append(TokenBiases(options.logit_bias, options.frequency_penalty, options.presence_penalty))
         transcribed = heard[len(heard) - clips_to_transcribe(self.config, request.prompt.turns) :]
         if hint := " ".join(clip.transcript for clip in transcribed if clip.transcript):
             steering.append(HintTrust(self.chat.encode(self.chat.defuse_data(hint)), options.trust or 0, stop_ids))

@@ -11,7 +11,7 @@ from ultravox.evaluation.metrics.text_metrics import error_rate
 from ultravox.model.audio.processor import UltravoxProcessor
 from ultravox.model.network.composite import UltravoxModel
 from ultravox.model.pipeline import UltravoxPipeline
-from ultravox.model.request import Request, padded_inputs
+from ultravox.model.request import Options, Request, padded_inputs
 from ultravox.model.weights.rounded_layers import rounding_once
 from ultravox.runtime.hardware import has_native_bfloat16
 
@@ -64,7 +64,11 @@ class Asker:
     def __init__(self, model: UltravoxModel, processor: UltravoxProcessor, requests: list[Request]) -> None:
         _widen(model)
         self.model, self.chat = model, processor.chat
-        self.requests = UltravoxPipeline(model=model, processor=processor, device="cpu").preprocess(requests)
+        pipeline = UltravoxPipeline(model=model, processor=processor, device="cpu")
+        whole = Options(max_clip_secs=3600)  # a clip that is padded for llama.cpp is heard at once there
+        self.requests = pipeline.preprocess(
+            [next(pipeline.preparer.check(replace(one, options=whole))) for one in requests]
+        )
         self.stops = list(self.requests[0].options.stop_ids)
 
     @torch.no_grad()

@@ -2,17 +2,16 @@
 
 import json
 import queue
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-import numpy as np
-
 from ultravox.engine.generate.responder import Responder, answering, drain
 from ultravox.engine.generate.rows import Row
-from ultravox.model.chat.messages import Message
+from ultravox.model.chat.messages import Message, with_transcripts
 from ultravox.model.chat.reply_reading import Reply
-from ultravox.model.request import CheckedRequest, Request
+from ultravox.model.limits import Audio
+from ultravox.model.request import CheckedRequest, Request, with_defaults
 
 
 def _with_json_calls(reply: Reply) -> str:
@@ -50,29 +49,42 @@ class ChatSession:
             drain(self.responder.scheduler, [row])
         return self.responder.preparer.read(row.request, row.reply)
 
-    def reply(self, prompt: str | None, waveforms: list[np.ndarray], *turns: Message) -> Iterator[str]:
-        """The reply, a piece at a time. Where there are tools, that is its words and then a line of JSON for each call.
-
-        `turns`, such as a tool's result, come before the prompt. A turn that fails or is abandoned leaves the
-        conversation as it was.
-        """
-        earlier, preparer, tokens, said = self.so_far, self.responder.preparer, _Tokens(), ""
-        asked = replace(earlier, turns=[*earlier.turns, *turns], waveforms=[*earlier.waveforms, *waveforms])
-        request = preparer.check(replace(asked, prompt=prompt))
+    def _stream(self, request: CheckedRequest, sure: list[str]) -> Generator[str, None, Reply]:
+        """Yields the reply's words as they become sure, and notes them in `sure`."""
+        tokens = _Tokens()
         with ThreadPoolExecutor(1) as worker:
             writing = worker.submit(self._write, request, tokens)
             writing.add_done_callback(lambda _: tokens.rows.put(None))
             try:
                 for row, ids in iter(tokens.rows.get, None):
-                    if len(sure := preparer.read_so_far(row.request, ids)) > len(said):
-                        yield sure[len(said) :]
-                        said = sure
+                    so_far = "" if request.is_piece else self.responder.preparer.read_so_far(row.request, ids)
+                    if new := so_far[sum(map(len, sure)) :]:
+                        sure.append(new)
+                        yield new
             finally:
                 tokens.is_abandoned = True
-        self.last_reply = reply = writing.result()
-        options = replace(asked.options, seed=(*self.opening.options.seed, len(request.prompt.turns)))
-        self.so_far = replace(asked, turns=[*request.prompt.turns, reply.turn], options=options)
-        has_calls = request.prompt.tools and reply.calls
-        whole, said = (_with_json_calls(reply), said.lstrip()) if has_calls else (reply.text, said)
+        return writing.result()
+
+    def reply(self, prompt: str | None, waveforms: Sequence[Audio], *turns: Message) -> Iterator[str]:
+        """The reply, a few words at a time. Where there are tools, a line of JSON for each call follows its words.
+
+        `turns`, such as a tool's result, come before the prompt. A turn that fails or is abandoned leaves the
+        conversation as it was.
+        """
+        earlier, preparer, written, sure = self.so_far, self.responder.preparer, list[Reply](), list[str]()
+        asked = replace(earlier, turns=[*earlier.turns, *turns], waveforms=[*earlier.waveforms, *waveforms])
+        history, tools = with_defaults(preparer.config, replace(asked, prompt=prompt))
+        for request in preparer.check(replace(asked, prompt=prompt)):
+            written.append((yield from self._stream(request, sure)))
+            if request.is_piece and (new := Reply.joined([Reply.in_words(""), *written]).words[sum(map(len, sure)) :]):
+                sure.append(new)
+                yield new
+        self.last_reply = reply = Reply.joined(written)
+        if len(written) > 1:  # the clips are too long for any later turn to hear, and the reply says what they held
+            asked = replace(asked, waveforms=earlier.waveforms)
+            history[-1:] = with_transcripts(history[-1:], [""] * len(waveforms))
+        options = replace(asked.options, seed=(*self.opening.options.seed, len(history)))
+        self.so_far, said = replace(asked, turns=[*history, reply.turn], options=options), "".join(sure)
+        whole, said = (_with_json_calls(reply), said.lstrip()) if tools and reply.calls else (reply.text, said)
         if rest := whole[len(said) :]:
             yield rest

@@ -1,7 +1,6 @@
-"""What every call of the API passes first: the key, the queue's limit and the body's. It also notices who leaves."""
+"""What every call passes first: who may call, the queue's limit and the body's. It also notices who leaves."""
 
 import asyncio
-import secrets
 import threading
 from typing import Any
 
@@ -9,25 +8,20 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ultravox.serving.access import Access
 from ultravox.serving.refusals import Refusal
 
-# An upload that stalls would keep its place, and hold up a shutdown.
-_STALL_SECONDS = 30
+# An upload that stalls or trickles would keep its place, and hold up a shutdown. It gets this long between two of its
+# parts, and in all this long and the time that its bytes take on a slow line.
+_STALL_SECONDS, _SLOWEST_BYTES_A_SECOND = 30, 64_000
 
 
 class Gate:
     """ASGI middleware. It gives each request `state.is_over`, which is set once no one awaits the reply."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None, max_body_mb: float, places: int) -> None:
-        self._app, self._key, self._max_body_mb, self._places = app, api_key, max_body_mb, places
+    def __init__(self, app: ASGIApp, access: Access, max_body_mb: float, places: int) -> None:
+        self._app, self._access, self._max_body_mb, self._places = app, access, max_body_mb, places
         self._taken = 0
-
-    def _check_key(self, headers: Headers) -> None:
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        given_key = given.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        if self._key is not None and not secrets.compare_digest(given_key, self._key.strip().encode()):
-            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-            raise Refusal(message, "invalid_api_key", status=401)
 
     def _check_size(self, size: int) -> None:
         if size > self._max_body_mb * 2**20:
@@ -36,14 +30,15 @@ class Gate:
 
     async def _body(self, scope: Scope, receive: Receive) -> bytes:
         body, loop = bytearray(), asyncio.get_running_loop()
+        began = loop.time()
         try:
             async with asyncio.timeout(_STALL_SECONDS) as stall:
                 async for piece in Request(scope, receive).stream():
                     body += piece
                     self._check_size(len(body))
-                    stall.reschedule(loop.time() + _STALL_SECONDS)
+                    stall.reschedule(min(loop.time(), began + len(body) / _SLOWEST_BYTES_A_SECOND) + _STALL_SECONDS)
         except TimeoutError as error:
-            raise Refusal(f"No more of the request came for {_STALL_SECONDS} s.", status=408) from error
+            raise Refusal("The request came too slowly, or stopped coming.", status=408) from error
         return bytes(body)
 
     async def _answer_until_left(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -63,7 +58,7 @@ class Gate:
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        self._check_key(headers)
+        self._access.check(headers)
         if scope["method"] != "POST":
             return await self._app(scope, receive, send)
         self._check_size(int(headers.get("content-length", 0)))

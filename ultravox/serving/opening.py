@@ -47,7 +47,8 @@ def open_model(settings: ReplySettings) -> tuple[ModelRunner, UltravoxProcessor,
         options=Options(**{name: vars(settings)[name] for name in names - {"seed"}}, seed=seed_of(settings.seed)),
     )
     runner, processor = load_model(settings.model, settings.device, settings.data_type)
-    opening.options.with_defaults(processor.config)  # refuses what this model cannot do
+    if opening.options.with_defaults(processor.config).hints:  # this also refuses what the model cannot do
+        _ = runner.model.hint_decoder  # now, and not under the first request
     if settings.constrain and not (processor.config.default_tools if opening.tools is None else opening.tools):
         raise InputError("constrain holds calls to their tools' schemas, and there are none. Give --tools.")
     return runner, processor, opening

@@ -12,7 +12,13 @@ from ultravox.model.request import TooLong
 
 log = logging.getLogger(__name__)
 
-_KINDS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    503: "server_error",
+    429: "rate_limit_error",
+    500: "server_error",
+}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 

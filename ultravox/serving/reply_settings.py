@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 from ultravox.cli.typed_values import KEEPS_EMPTY
 from ultravox.cli.value_checks import at_least
-from ultravox.data.settings import LONGEST_CLIP_SECONDS
 from ultravox.evaluation.decoding_settings import DecodingSettings
 from ultravox.model.input_errors import InputError
 
@@ -63,8 +62,10 @@ class InferSettings(ReplySettings):
     """Hear each clip of --audio up to this many seconds in. Unset: to its end."""
     channel: int | None = None
     """Hear only this channel, from 0, such as one side of a call. Unset: the mix."""
-    max_audio_duration_secs: float = LONGEST_CLIP_SECONDS
-    """Refuse a longer clip, before it is decoded."""
+    audio_track: int | None = None
+    """Hear this audio track, from 0, of a file that has several."""
+    max_audio_duration_secs: float | None = None
+    """Refuse a longer clip, before it is decoded. Unset: no limit or, with chat, which holds its clips, 600."""
     prompt: str | None = None
     """The user's turn, with <|audio|> where each clip goes, if not at its end. Unset: the one that the model learnt."""
     chat: bool = False
@@ -72,7 +73,7 @@ class InferSettings(ReplySettings):
 
     def check(self) -> None:
         super().check()
-        at_least(0, self, "start", "channel")
+        at_least(0, self, "start", "channel", "audio_track")
         at_least(0.01, self, "max_audio_duration_secs")
         if self.end is not None and self.end <= self.start:
             raise InputError(f"--end must be after --start, and {self.end:g} is not after {self.start:g}.")

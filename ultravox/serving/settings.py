@@ -17,9 +17,11 @@ class ServerSettings(ReplySettings):
 
     port: int = 8000
     """The port. 0 takes a free one, which the log names."""
+    allowed_hosts: list[str] = field(default_factory=list)
+    """The names that a server with no key answers to, beside localhost and its addresses, as behind a proxy."""
     max_body_mb: float = 32
     """The largest request, in MiB."""
-    max_audio_duration_secs: float = 300
+    max_audio_duration_secs: float = 3600
     """The most audio in one request, all its clips together."""
     max_context_tokens: int = 8192
     """The most tokens in a prompt and its reply, if the LLM takes so many. As many of recent clips are kept."""
@@ -44,7 +46,13 @@ class ServeSettings(ServerSettings):
     host: str = LOOPBACK
     """The address to listen on. 0.0.0.0 lets other machines call."""
     api_key: str | None = field(default=None, metadata={KEEPS_EMPTY: True})
-    """The key that callers must send as a bearer token. Unset: ULTRAVOX_API_KEY, or none is needed."""
+    """The bearer token that callers must send. Unset: ULTRAVOX_API_KEY, or beyond loopback a new one."""
+    no_api_key: bool = False
+    """Need no key, though other machines can call."""
+    tls_cert: str | None = None
+    """Serve HTTPS with this certificate, a PEM file, so that no one on the way reads the key or the audio."""
+    tls_key: str | None = None
+    """The certificate's private key. Unset: it is in tls_cert."""
 
     @property
     def key(self) -> str | None:
@@ -57,6 +65,10 @@ class ServeSettings(ServerSettings):
             raise InputError("host is empty. Give an address, such as 127.0.0.1 or 0.0.0.0.")
         if self.key is not None and not self.key.strip():
             raise InputError("api_key or ULTRAVOX_API_KEY is empty. Give a key, or leave it out to need none.")
+        if self.no_api_key and self.key is not None:
+            raise InputError("no_api_key contradicts api_key or ULTRAVOX_API_KEY. Set only one.")
+        if self.tls_key and not self.tls_cert:
+            raise InputError("tls_key needs tls_cert.")
 
 
 @dataclass

@@ -1,13 +1,19 @@
 """Talks to a model on the terminal: one turn, or a turn for each line of input."""
 
+import functools
+import math
 import sys
+from collections.abc import Sequence
 
 import numpy as np
 
 from ultravox.data.clips import Clip
+from ultravox.data.settings import LONGEST_CLIP_SECONDS
 from ultravox.engine.generate.responder import Responder
+from ultravox.model.audio.waveforms import BLOCK_SECONDS, stream_audio
 from ultravox.model.chat.messages import Message, read_message
 from ultravox.model.input_errors import InputError
+from ultravox.model.limits import Audio
 from ultravox.serving.chat_session import ChatSession
 from ultravox.serving.opening import open_model
 from ultravox.serving.reply_settings import InferSettings
@@ -17,7 +23,7 @@ _COMMANDS = (
 )
 
 
-def _answer(session: ChatSession, prompt: str | None, clips: list[np.ndarray], *turns: Message) -> None:
+def _answer(session: ChatSession, prompt: str | None, clips: Sequence[Audio], *turns: Message) -> None:
     for piece in session.reply(prompt, clips, *turns):
         print(piece, end="", flush=True)
     print(flush=True)
@@ -39,8 +45,8 @@ def _converse(session: ChatSession, settings: InferSettings) -> None:
         command, _, argument = line.partition(" ")
         try:
             if command == "/audio":
-                file, limit = argument.strip().strip("'\""), settings.max_audio_duration_secs
-                clips.append(Clip(file, channel=settings.channel).read(limit))
+                file, limit = argument.strip().strip("'\""), settings.max_audio_duration_secs or LONGEST_CLIP_SECONDS
+                clips.append(Clip(file, channel=settings.channel, track=settings.audio_track).read(limit))
             elif command == "/result":
                 _answer(session, None, [], read_message({"role": "tool", "content": argument}))
             elif command == "/reset":
@@ -54,9 +60,20 @@ def _converse(session: ChatSession, settings: InferSettings) -> None:
             print(f"error: {error}", file=sys.stderr)
 
 
+def _audio(file: str, settings: InferSettings) -> Audio:
+    """A file is read as it is needed, except in a chat, during which it may be recorded over."""
+    clip, limit = (
+        Clip(file, settings.start, settings.end, settings.channel, settings.audio_track),
+        settings.max_audio_duration_secs,
+    )
+    if settings.chat:
+        return clip.read(limit or LONGEST_CLIP_SECONDS)
+    clip.check_header(limit := limit or math.inf)
+    return functools.partial(stream_audio, file, clip.start, clip.end, clip.channel, limit, BLOCK_SECONDS, clip.track)
+
+
 def infer(settings: InferSettings) -> None:
-    part = (settings.start, settings.end, settings.channel)
-    clips = [Clip(file, *part).read(settings.max_audio_duration_secs) for file in settings.audio]
+    clips = [_audio(file, settings) for file in settings.audio]
     runner, processor, opening = open_model(settings)
     session = ChatSession(Responder(runner, processor, 1, processor.config.context_length or sys.maxsize), opening)
     if settings.audio or settings.prompt:

@@ -84,6 +84,7 @@ class UltravoxTrainer(transformers.Trainer):
             self.ledger.add_validation(self.validator(self.saver.root, self.ledger.skips, self.stop))
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> list[Path]:
+        self.saver.root.model.config.widen_limits(self.progress.longest_clip_secs, self.progress.most_turns)
         return self.saver.write_model(Path(output_dir or self.saver.folder))
 
     def _write_checkpoint(self) -> None:

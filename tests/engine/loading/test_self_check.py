@@ -131,11 +131,11 @@ def test_rounding_that_exceeds_the_tolerance_is_measured_and_excused(monkeypatch
     assert loaded(tiny_models.llm("qwen2"), dtype=torch.bfloat16).packs_tokens
 
 
-def test_an_llm_whose_own_logits_overflow_is_not_blamed_on_our_forward(tmp_path, log):
+def test_an_llm_whose_own_logits_overflow_stops_the_command(tmp_path):
     weights = published_models.weights_of(tiny_models.llm())
     weights["model.norm.weight"] *= 1e6
-    assert loaded(published_models.rewritten(tiny_models.llm(), tmp_path / "llm", weights), dtype=torch.float16)
-    assert "not finite in torch.float16" in log.text
+    with pytest.raises(InputError, match=r"not finite in torch\.float16"):
+        loaded(published_models.rewritten(tiny_models.llm(), tmp_path / "llm", weights), dtype=torch.float16)
 
 
 @pytest.mark.parametrize("mode", [None, "nf4", "qat"])

@@ -1,5 +1,8 @@
 """Beams and the rescorer, with the real whisper-tiny and the demo corpus's speech."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -124,3 +127,28 @@ def test_a_search_that_cannot_work_is_refused_before_weights_load(hints, said, t
         settings = runs.settings(runs.flags(tmp_path, "rows.jsonl", audio_model=WHISPER, hint_config=hints))
         settings.check()
         set_up_model(settings, torch.float32)
+
+
+def test_a_changed_rescorer_blocks_a_resume_and_an_edited_generation_config_makes_new_hints(rows, tmp_path, log):
+    whisper, rescorer = shutil.copytree(tiny_models.whole_whisper(), tmp_path / "whisper"), tmp_path / "rescorer"
+    keys = {
+        "audio_model": whisper,
+        "hint_config": {"enabled": True, "beams": 2, "rescorer": tiny_models.save_llm(rescorer)},
+    }
+    keys |= {
+        "cache_max_gb": 1,
+        "cache_dir": tmp_path / "cache",
+        "train_dataset_args": {"max_samples": 2},
+        "batch_size": 2,
+    }
+    keys["hint_config"]["silence_secs"] = 0.1
+    runs.train(tmp_path / "first", rows, **keys)
+    stored = json.loads((file := whisper / "generation_config.json").read_text())
+    file.write_text(json.dumps(stored | {"suppress_tokens": [5]}))
+    runs.train(tmp_path / "second", rows, **keys)
+    assert log.text.count("Caching 2 of 2 clips") == 2
+    with pytest.raises(InputError, match="generation config was"):
+        runs.train(tmp_path / "first", rows, **keys, resume=True)
+    tiny_models.save_llm(rescorer, seed=1)
+    with pytest.raises(InputError, match=r"revision of hint_config\.rescorer was"):
+        runs.train(tmp_path / "second", rows, **keys, resume=True)

@@ -1,9 +1,13 @@
 """Hints and hot words, with the real whisper-tiny, a tiny random LLM and the demo corpus's speech."""
 
+import functools
+import json
 import re
+import shutil
 
 import jiwer
 import numpy as np
+import openai
 import pytest
 import torch
 import transformers
@@ -12,6 +16,7 @@ from hypothesis import strategies as st
 
 from tests import answering, runs, tiny_models
 from tests.answering import listen
+from tests.chat_templates import TOOLS
 from tests.demo_speech import CORPUS, WHISPER, samples
 from tests.recordings import noise, read_rows, write_rows
 from tests.serving.servers import audio, serving, user, wav
@@ -22,6 +27,7 @@ from ultravox.model.audio.waveforms import read_audio
 from ultravox.model.chat.chat_text import AUDIO_ID
 from ultravox.model.chat.messages import DEFAULT_PROMPT
 from ultravox.model.input_errors import InputError
+from ultravox.model.listening.hint_config import Cue, HintConfig
 from ultravox.model.listening.hint_decoder import HintDecoder
 from ultravox.model.listening.notes import in_lower_case, note_of, read_hot_words, with_notes
 from ultravox.model.network.encoders import encode_chunks, whisper_stretches
@@ -64,7 +70,7 @@ def model(trained):
 
 def prepared(loaded, request):
     responder = Responder(*loaded, 1)
-    return responder.prepare([responder.preparer.check(request)])[0]
+    return responder.prepare(list(responder.preparer.check(request)))[0]
 
 
 def test_a_batch_of_hints_is_what_whispers_own_generate_writes_for_each_clip(model, loaded, spoken):
@@ -175,7 +181,7 @@ def test_a_clip_with_an_empty_hint_is_muted_in_training_and_in_every_use(spoken,
     turns, pipeline = [{"role": "user", "content": DEFAULT_PROMPT}], UltravoxPipeline(model, processor=processor)
     ids = prepared((runner, processor), Request(turns, clips[1:2])).marks
     requests = [{"audio": clip, "sampling_rate": 16000} for clip in clips]
-    assert pipeline.preprocess([Request(turns, clips[2:])])[0].marks == ids
+    assert pipeline.preprocess(list(pipeline.preparer.check(Request(turns, clips[2:]))))[0].marks == ids
     with torch.no_grad():
         loss = -model(torch.tensor([ids])).logits[0, -1].log_softmax(0)[processor.tokenizer.eos_token_id]
     assert runs.figures(folder, "val_loss")[-1] == pytest.approx(loss.item(), rel=1e-4)
@@ -386,3 +392,32 @@ def test_plan_counts_whispers_decoder(capsys):
         return float(re.search(r"weights +([\d.]+) GB", capsys.readouterr().out)[1]) * 1e9
 
     assert weights("--hint_config.enabled", "true") - weights() == pytest.approx(4 * 29.6e6, rel=0.15)
+
+
+def test_a_model_that_calls_tools_transcribes_by_its_whisper_or_refuses(trained, spoken, tmp_path):
+    folder, file = (
+        shutil.copytree(trained, tmp_path / "calling"),
+        ("a.wav", wav(samples(read_rows(spoken)[1]), "FLOAT")),
+    )
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"task": "reply", "default_tools": json.dumps(TOOLS)}))
+    with serving(folder) as server:
+        create = functools.partial(server.client.audio.transcriptions.create, model="any", file=file)
+        assert create(keywords=["Kytchen", "Kamera"], language="en-US").text == "Check the Kytchen, Kamera."
+        assert "Kytchen" in create(prompt="We have a Kytchen Kamera.").text and "Kytchen" not in create().text
+        assert create(language="de").text != create(languages=["en", "de"]).text == create().text
+        with pytest.raises(openai.BadRequestError, match="trained to call tools"):
+            create(extra_body={"hints": False})
+
+
+def test_a_tuned_whispers_generation_config_is_read_as_transformers_reads_it(model, loaded, spoken, tmp_path):
+    whisper = transformers.WhisperForConditionalGeneration.from_pretrained(WHISPER)
+    whisper.save_pretrained(tmp_path)
+    model.hint_decoder.tokenizer.save_pretrained(tmp_path)
+    stored = json.loads((file := tmp_path / "generation_config.json").read_text())
+    stored |= {"language": "german", "eos_token_id": [stored["eos_token_id"]]}
+    file.write_text(json.dumps({key: stored[key] for key in stored.keys() - {"prev_sot_token_id"}}))
+    frames = model.whispers_frames([loaded[1].features(samples(read_rows(spoken)[0]))])
+    tuned = HintDecoder(HintConfig(str(tmp_path)), whisper.config, torch.device("cpu"), torch.float32)
+    english, german = (model.hint_decoder.of_clips(frames, [Cue(("Kamera",), codes)]) for codes in ((), ("de",)))
+    assert tuned.of_clips(frames, [Cue(("Kamera",))]) == german != english

@@ -1,3 +1,4 @@
+from ultravox.model.input_errors import InputError
 import json
 
 import pytest
@@ -40,6 +41,9 @@ def test_the_usual_families_keep_their_targets_and_wavlm_gets_some_that_work(row
     assert json.loads((run / "config.json").read_text())["text_model_lora_config"]["target_modules"] == [
         *DEFAULT_TARGETS
     ]
+    idle = {"r": 2, "target_modules": ["q_proj"]}
+    with pytest.raises(InputError, match="would have no effect"):
+        runs.train(tmp_path / "idle", rows, audio_model=tiny_models.encoder("wavlm"), audio_model_lora_config=idle)
 
 
 @pytest.mark.parametrize(

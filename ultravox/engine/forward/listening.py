@@ -11,6 +11,7 @@ from ultravox.engine.forward.packed_encoder import encode_packed_whisper
 from ultravox.engine.forward.runner import ModelRunner
 from ultravox.model.audio.processor import UltravoxProcessor
 from ultravox.model.listening.heard_clips import AskedClip, HeardClip, as_heard, by_clip
+from ultravox.model.listening.hint_config import Cue
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ def transcribe(runner: ModelRunner, clips: EncoderInput, frames: list[list[torch
     """Each training clip's hint."""
     if not clips.frame_counts:
         return []
-    return runner.model.hint_decoder.of_clips(_whispers_frames(runner, clips, frames), [[]] * len(clips.frame_counts))
+    return runner.model.hint_decoder.of_clips(
+        _whispers_frames(runner, clips, frames), [Cue()] * len(clips.frame_counts)
+    )
 
 
 def encodes_with_hints(runner: ModelRunner) -> bool:

@@ -34,9 +34,9 @@ def _failing_alone(row: Row) -> Iterator[None]:
         row.fail(error)
 
 
-def choose_next(rows: Sequence[Row], scores: torch.Tensor) -> None:
+def choose_next(rows: Sequence[Row], given: torch.Tensor) -> None:
     """Adds a token to each row, from (rows, vocabulary). A fault in one row ends only that."""
-    scores = scores.to(torch.float32, copy=True)
+    scores = given.to(torch.float32, copy=True)
     for row, own in zip(rows, scores, strict=True):
         with _failing_alone(row):
             if row.request.steering:
@@ -44,12 +44,12 @@ def choose_next(rows: Sequence[Row], scores: torch.Tensor) -> None:
             if temperature := row.request.options.temperature:
                 own.copy_(_with_noise(row, own / temperature))
     best, tokens = scores.max(1)
-    for row, token in zip(rows, tokens.masked_fill(best.isnan(), -1).tolist(), strict=True):
+    for row, token, own in zip(rows, tokens.masked_fill(best.isnan(), -1).tolist(), given, strict=True):
         with _failing_alone(row):
             if token < 0:
                 raise FloatingPointError(OVERFLOW)
             if not row.has_ended:
-                row.add(token)
+                row.add(token, own)
 
 
 def choose_along(rows: Sequence[Row], drafts: Sequence[list[int]], scores: torch.Tensor) -> None:

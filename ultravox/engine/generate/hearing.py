@@ -23,6 +23,9 @@ class Hearing:
         self._runner, self._processor, self._room = runner, processor, kept_tokens
         self._kept: OrderedDict[AskedClip, HeardClip] = OrderedDict()
 
+    def knows(self, clip: AskedClip) -> bool:
+        return clip in self._kept
+
     def __call__(self, clips: list[AskedClip]) -> list[HeardClip]:
         new = [clip for clip in dict.fromkeys(clips) if clip not in self._kept]
         for clip, heard in zip(new, listen(self._runner, self._processor, new), strict=True):

@@ -1,7 +1,9 @@
 """A loaded model that answers requests. Every command that answers audio does so through this."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
@@ -58,20 +60,33 @@ class Responder:
         prompt_tokens: int = _PROMPT_TOKENS_A_PASS,
     ) -> None:
         self.runner, self.processor, self.preparer = runner, processor, Preparer(runner.model, processor)
-        self.scheduler = scheduler_for(runner, most_rows, prompt_tokens)
-        self._hear = Hearing(runner, processor, kept_tokens)
+        self._most_rows, self._kept_tokens, self._prompt_tokens = most_rows, kept_tokens, prompt_tokens
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        self.scheduler = scheduler_for(self.runner, self._most_rows, self._prompt_tokens)
+        self.hear = Hearing(self.runner, self.processor, self._kept_tokens)
 
     def prepare(self, requests: Sequence[CheckedRequest]) -> list[PreparedRequest]:
-        heard = self._hear([clip for request in requests for clip in request.clips])
+        heard = self.hear([clip for request in requests for clip in request.clips])
         return list(map(self.preparer.prepare, requests, by_clip(heard, (len(one.clips) for one in requests))))
 
-    def answer(self, requests: Sequence[CheckedRequest], lockstep: Ranks | None = None) -> list[Reply]:
-        """Ranks in `lockstep` must all call this equally often, if need be with no requests."""
+    def _answer_batch(self, batch: list[CheckedRequest], lockstep: Ranks | None) -> list[Reply]:
+        rows = list(map(Row, self.prepare(batch)))
+        drain(self.scheduler, rows, lockstep)
+        return [self.preparer.read(row.request, row.reply) for row in rows]
 
-        def work() -> list[Reply]:
-            rows = list(map(Row, self.prepare(requests)))
-            drain(self.scheduler, rows, lockstep)
-            return [self.preparer.read(row.request, row.reply) for row in rows]
-
+    def answer(self, requests: Sequence[Iterable[CheckedRequest]], lockstep: Ranks | None = None) -> list[Reply]:
+        """Each request is its pieces. Ranks in `lockstep` must all call this equally often, if need be with none."""
+        pieces, written = (
+            ((place, one) for place, own in enumerate(requests) for one in own),
+            [list[Reply]() for _ in requests],
+        )
         with answering(self.runner):
-            return self.runner.gathered(work)
+            while True:
+                batch = list(itertools.islice(pieces, self._most_rows))
+                if not any(lockstep.gather(bool(batch)) if lockstep else [batch]):
+                    return list(map(Reply.joined, written))
+                work = functools.partial(self._answer_batch, [one for _, one in batch], lockstep)
+                for (place, _), reply in zip(batch, self.runner.gathered(work), strict=True):
+                    written[place].append(reply)

@@ -1,10 +1,20 @@
 """A reply that is being written."""
 
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 
 from ultravox.model.request import PreparedRequest
+
+
+@dataclass(frozen=True)
+class TokenOdds:
+    """The model's own log chances, before any steering or sampling: of the chosen token, and of the likeliest."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
 
 
 class Listener(Protocol):
@@ -22,6 +32,7 @@ class Row:
     def __init__(self, request: PreparedRequest, listener: Listener | None = None) -> None:
         self.request, self.listener, self.has_ended = request, listener, False
         self.reply: list[int] = []
+        self.odds: list[TokenOdds] = []  # with top_logprobs, for each token but the stop
         self.computed = 0  # the prompt's tokens that no other row had read
         self.generator: torch.Generator | None = None
 
@@ -29,9 +40,14 @@ class Row:
     def is_over(self) -> bool:
         return self.has_ended or (self.listener is not None and self.listener.has_left())
 
-    def add(self, token: int) -> None:
+    def add(self, token: int, scores: torch.Tensor) -> None:
+        """`scores` is the model's own, from which `token` was chosen."""
         self.reply.append(token)
         options = self.request.options
+        if options.top_logprobs is not None and token not in options.stop_ids:
+            top = (chances := scores.float().log_softmax(0)).topk(options.top_logprobs)
+            likeliest = list(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+            self.odds.append(TokenOdds(token, chances[token].item(), likeliest))
         self.has_ended = token in options.stop_ids or len(self.reply) == options.max_new_tokens
         if self.listener:
             self.listener.hear(self)

@@ -68,6 +68,7 @@ def load_runner(
     loader = ModelLoader(config, source, device, mesh)
     runner = ModelRunner(loader.model())
     loader.finish(runner)
-    if mesh is None and is_dense(config.text_config) and has_blocked_kernel(device, runner.model.dtype):
+    is_plain = mesh is None and is_dense(config.text_config) and not config.text_model_quantization
+    if is_plain and has_blocked_kernel(device, runner.model.dtype):
         block_projections(runner.model.language_model, runner.model.dtype)
     return runner

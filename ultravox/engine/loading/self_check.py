@@ -119,13 +119,16 @@ def _check(runner: ModelRunner, llm: Any, role: str) -> None:
     with _short_windows(config) if runner.packs_tokens else contextlib.nullcontext(), left_unrounded(llm):
         comparison = _Comparison(runner, llm)
         if not comparison.is_possible():
-            log.warning("Self-check: not made, as %s's own logits are not finite in %s.", name, runner.model.dtype)
-        elif fault := comparison.fault_of(lambda: comparison.plain):
+            raise InputError(
+                f"Self-check: {name}'s own logits are not finite in {runner.model.dtype}, so every result would be "
+                "wrong. Use data_type bfloat16 or float32, or check its weights."
+            )
+        if fault := comparison.fault_of(lambda: comparison.plain):
             raise InputError(
                 f"Self-check: given embeddings in place of token ids, as audio needs, {name} {fault}. "
                 "Every result would be wrong, so this stops here. Use another LLM."
             )
-        elif runner.packs_tokens and (fault := comparison.fault_of(comparison.packed)):
+        if runner.packs_tokens and (fault := comparison.fault_of(comparison.packed)):
             log.warning(
                 "Self-check: the packed forward of %s %s. The plain forward is used, and is slower.", name, fault
             )

@@ -24,6 +24,8 @@ from ultravox.model.audio.audio_files import (
 from ultravox.model.input_errors import InputError, require
 
 SAMPLE_RATE = 16_000
+# How much of a recording that may be long is decoded at a time.
+BLOCK_SECONDS = 5.0
 _MAX_CHANNELS = 8
 # Lossy codecs need some audio before a segment to settle.
 _SEEK_MARGIN_SECONDS = 0.5

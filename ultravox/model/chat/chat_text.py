@@ -89,6 +89,11 @@ class ChatText:
         self.reasoning = self._own_reasoning or THINK
         self._dropped_roles: dict[Any, str | None] = {}
 
+    @functools.cached_property
+    def thinks(self) -> bool:
+        """Whether a reply begins with reasoning."""
+        return bool(self.template_kwargs["enable_thinking"]) or self.reasoning.is_open(self.render([QUESTION]))
+
     def defuse(self, text: str) -> str:
         """Make control tokens that a user wrote, such as an end of turn, tokenize as ordinary text."""
         return self._control_token.sub(_broken, text)
@@ -201,7 +206,10 @@ class ChatText:
         if role := self._dropped_role(template, messages, bool(tools)):
             raise InputError(f"The chat template would drop a turn of the role '{role}'. Change it, or chat_template.")
         safe = [self._defused(message) for message in messages]
-        return self._apply(template, safe, self.defuse_data(tools), add_generation_prompt=for_reply, **options)
+        text = self._apply(template, safe, self.defuse_data(tools), add_generation_prompt=for_reply, **options)
+        if re.search("[\ud800-\udfff]", text):  # JSON can spell one, and no tokenizer takes it
+            raise InputError("The conversation holds half of a Unicode character.")
+        return text
 
     def _encode_whole(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False) if text else []

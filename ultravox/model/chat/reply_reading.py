@@ -3,7 +3,7 @@
 import functools
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,13 @@ from ultravox.model.steering.loop_guard import settled, without_loop
 
 # Named outright, as this code also runs from a saved folder.
 log = logging.getLogger("ultravox.model")
+
+
+def _spaced(texts: Iterable[str]) -> str:
+    """Joined by spaces, except in Chinese and Japanese, which are written with none."""
+    return re.sub("(?<=[\u3000-\u9fff\uff00-\uffef])\0(?=[\u3000-\u9fff])", "", "\0".join(filter(None, texts))).replace(
+        "\0", " "
+    )
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,19 @@ class Reply:
     def in_words(cls, text: str) -> "Reply":
         return cls(text, text)
 
+    @classmethod
+    def joined(cls, pieces: Sequence["Reply"]) -> "Reply":
+        """The replies to the pieces of one long clip."""
+        if len(pieces) == 1:
+            return pieces[0]
+        text, words = (_spaced(getattr(piece, name).strip() for piece in pieces) for name in ("text", "words"))
+        calls, was_cut = [call for piece in pieces for call in piece.calls], any(piece.was_cut for piece in pieces)
+        return cls(text, words, None, calls, was_cut, pieces[0].prompt)
+
+    @property
+    def finish_reason(self) -> str:
+        return "length" if self.was_cut else "tool_calls" if self.calls else "stop"
+
     @property
     def turn(self) -> Message:
         """The reply as a turn of a conversation that goes on."""
@@ -62,9 +82,8 @@ class Reply:
 
     @property
     def message(self) -> Message:
-        reason = "length" if self.was_cut else "tool_calls" if self.calls else "stop"
         parts = {"content": self.words, "reasoning_content": self.reasoning, "tool_calls": self.calls}
-        return in_openai_form({"role": "assistant", **parts, "finish_reason": reason})
+        return in_openai_form({"role": "assistant", **parts, "finish_reason": self.finish_reason})
 
 
 def _last_call_number(turns: list[Message]) -> int:

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ultravox.model.audio.waveforms import SAMPLE_RATE
+from ultravox.model.listening.hint_config import Cue
 from ultravox.model.listening.notes import as_written, is_muted, note_of
 
 
@@ -17,26 +19,31 @@ class AskedClip:
     """Equal clips are heard alike. `mark` stands for the samples, and is negative so that it is no token's id."""
 
     mark: int
-    hot_words: tuple[str, ...]
+    cue: Cue
     is_hinted: bool
     waveform: np.ndarray = field(compare=False)
 
     @classmethod
-    def of(cls, waveform: np.ndarray, hot_words: Sequence[str], is_hinted: bool) -> "AskedClip":
+    def of(cls, waveform: np.ndarray, cue: Cue, is_hinted: bool) -> "AskedClip":
         digest = hashlib.blake2b(waveform.tobytes(), digest_size=16).digest()
-        return cls(-1 - int.from_bytes(digest, "big"), tuple(hot_words), is_hinted, waveform)
+        return cls(-1 - int.from_bytes(digest, "big"), cue, is_hinted, waveform)
+
+    @property
+    def seconds(self) -> float:
+        return len(self.waveform) / SAMPLE_RATE
 
 
 @dataclass(frozen=True)
 class HeardClip:
     """The prompt gets `vectors`, (tokens, the LLM's width), and then the text `note`. A muted clip has no vectors.
 
-    `transcript` is the hint as the note writes it, if there is one.
+    `transcript` is the hint as the note writes it, and `whispers_text` as Whisper did, if there is one.
     """
 
     vectors: torch.Tensor
     note: str = ""
     transcript: str | None = None
+    whispers_text: str | None = None
 
 
 def by_clip(chunks: Iterable[Any], counts: Iterable[int]) -> list[list[Any]]:
@@ -53,13 +60,13 @@ def as_heard(
     """`whispers_frames` gives each clip's chunks as Whisper's decoder reads them. It is called only for hints."""
     hints: dict[int, str] = {}
     if places := [place for place, clip in enumerate(clips) if clip.is_hinted]:
-        frames, terms = whispers_frames(), [clips[place].hot_words for place in places]
-        hints = dict(zip(places, model.hint_decoder.of_clips([frames[place] for place in places], terms), strict=True))
+        frames, cues = whispers_frames(), [clips[place].cue for place in places]
+        hints = dict(zip(places, model.hint_decoder.of_clips([frames[place] for place in places], cues), strict=True))
     config, heard = model.config, []
     for place, (clip, own) in enumerate(zip(clips, vectors, strict=True)):
         hint = hints.get(place)
-        note, transcript = note_of(config, hint, clip.hot_words), hint and as_written(config, hint)
-        heard.append(HeardClip(own[:0] if is_muted(config, hint) else own, note, transcript))
+        note, transcript = note_of(config, hint, clip.cue.hot_words), hint and as_written(config, hint)
+        heard.append(HeardClip(own[:0] if is_muted(config, hint) else own, note, transcript, hint))
     return heard
 
 

@@ -40,3 +40,12 @@ class HintConfig:
         """All that Whisper's transcript of a clip depends on."""
         search = (self.beams, self.rescorer and self.rescorer_revision) if self.beams > 1 else ()
         return (self.revision, self.language, self.silence_secs, *([self.context] if self.context else []), *search)
+
+
+@dataclass(frozen=True)
+class Cue:
+    """What a caller knows of a clip: terms that it may hold, the languages that it may be in, and earlier text."""
+
+    hot_words: tuple[str, ...] = ()
+    languages: tuple[str, ...] = ()
+    context: str = ""

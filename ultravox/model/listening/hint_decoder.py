@@ -14,9 +14,10 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 from transformers.models.whisper.modeling_whisper import WhisperDecoder, WhisperDecoderLayer
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from ultravox.model.input_errors import InputError, first_line
-from ultravox.model.listening.hint_config import HintConfig
+from ultravox.model.listening.hint_config import Cue, HintConfig
 from ultravox.model.listening.hint_rescorer import Rescorer
 from ultravox.model.listening.hint_search import Search, Written
 from ultravox.model.weights.backbones import Backbone
@@ -29,12 +30,19 @@ _NO_SPEECH_CHANCE, _SURE_LOG_CHANCE = 0.3, -0.7
 _RIVAL_CHARACTERS, _RIVAL_LOG_CHANCE = 10, 3.0
 # In choosing among them, beside Whisper's log chance. The method is in docs/hints.md.
 _TOKEN_BONUS, _RESCORER_WEIGHT = 0.5, 0.3
+_EARLIER = "<|startofprev|>"
 # An export runs on transformers before 5.24 too, which has the older name, and would swallow the newer.
 _CACHE_ARGUMENT = "cache" if "cache" in inspect.signature(WhisperDecoderLayer.forward).parameters else "past_key_values"
 
 
 class _DecoderAlone(WhisperDecoder):
     _keys_to_ignore_on_load_unexpected = [r"encoder\.", "proj_out"]  # noqa: RUF012
+
+
+def _check_languages(settings: Any, languages: Sequence[str], owner: str) -> None:
+    known = settings.lang_to_id if getattr(settings, "is_multilingual", False) else ["<|en|>"]
+    if unknown := [language for language in languages if f"<|{language}|>" not in known]:
+        raise InputError(f"{owner} does not know '{unknown[0]}'. Give a code such as en.")
 
 
 def read_whisper_settings(source: str, revision: str | None, language: str | None, **access: Any) -> Any:
@@ -47,9 +55,13 @@ def read_whisper_settings(source: str, revision: str | None, language: str | Non
         raise InputError(f"Hints need a whole Whisper model, and '{source}' is not one: {first_line(error)}") from error
     if not getattr(settings, "no_timestamps_token_id", None):
         raise InputError(f"Hints need Whisper's control tokens, which the generation_config.json of '{source}' lacks.")
-    known = settings.lang_to_id if getattr(settings, "is_multilingual", False) else ["<|en|>"]
-    if language and f"<|{language}|>" not in known:
-        raise InputError(f"hint_config.language: '{source}' does not know '{language}'. Give a code such as en.")
+    if isinstance(settings.eos_token_id, list):
+        settings.eos_token_id = min(settings.eos_token_id)  # the control tokens come after it
+    # A tuned Whisper may name its language, as a code, a token or in English. transformers then detects none.
+    tuned = getattr(settings, "language", None)
+    tuned = tuned.lower().strip("<|>") if isinstance(tuned, str) else None
+    settings.language = language or TO_LANGUAGE_CODE.get(tuned, tuned)
+    _check_languages(settings, [settings.language] if settings.language else [], f"hint_config.language: '{source}'")
     return settings
 
 
@@ -110,11 +122,11 @@ class HintDecoder:
     def __init__(
         self, hints: HintConfig, audio_config: Any, device: torch.device, dtype: torch.dtype, **access: Any
     ) -> None:
-        source, revision, self.language = hints.model, hints.revision, hints.language
+        source, revision = hints.model, hints.revision
         self.context, self.beams = hints.context or "", hints.beams
         self.rescorer = Rescorer(hints, device, dtype, **access) if hints.rescorer else None
         check_revision(source, "audio_model", revision)
-        self.settings = read_whisper_settings(source, revision, self.language, **access)
+        self.settings = read_whisper_settings(source, revision, hints.language, **access)
         self._whisper = Backbone("audio_tower", "audio_model", audio_config, source, revision)
         self._options = {"device_map": {"": device}, **access}
         hub = {"revision": hub_revision(revision) or "main", "config": self._whisper.quiet_config()}
@@ -137,7 +149,10 @@ class HintDecoder:
         """Whisper's encoder as it was published, for a model whose own has been changed."""
         return self._whisper.load(self.decoder.dtype, **self._options)
 
-    def _first_look(self, reading: _Reading) -> tuple[list[list[int]], list[float]]:
+    def check(self, cue: Cue) -> None:
+        _check_languages(self.settings, cue.languages, "This model's Whisper")
+
+    def _first_look(self, reading: _Reading, cues: Sequence[Cue]) -> tuple[list[list[int]], list[float]]:
         """The control tokens that begin each transcript, and each chunk's chance of holding no speech.
 
         Both are judged with no earlier text, which would make Whisper expect speech.
@@ -149,19 +164,24 @@ class HintDecoder:
         no_speech = scores.softmax(1)[:, last - 1].tolist()
         if not getattr(settings, "is_multilingual", False):
             return [[first, last]] * rows, no_speech
-        ids = [settings.lang_to_id[f"<|{self.language}|>"]] if self.language else list(settings.lang_to_id.values())
-        languages = [ids[place] for place in scores[:, ids].argmax(1).tolist()]
+        languages = []
+        for cue, own in zip(cues, scores.cpu(), strict=True):
+            codes = cue.languages or filter(None, [settings.language])
+            ids = [settings.lang_to_id[f"<|{code}|>"] for code in codes] or list(settings.lang_to_id.values())
+            languages.append(ids[own[ids].argmax()])
         return [[first, language, settings.task_to_id["transcribe"], last] for language in languages], no_speech
 
-    def _earlier_text(self, hot_words: Sequence[str]) -> list[int]:
+    def _earlier_text(self, cue: Cue) -> list[int]:
         """Whisper takes the context and the terms for what was said before, and so spells words the same way."""
-        context, terms = (
+        context, said, terms = (
             self.tokenizer.encode(text and f" {text}", add_special_tokens=False, split_special_tokens=True)
-            for text in (self.context, ", ".join(hot_words) + "." if hot_words else "")
+            for text in (self.context, cue.context, ", ".join(cue.hot_words) + "." if cue.hot_words else "")
         )
         room = self.decoder.config.max_target_positions // 2 - 1
-        ids = context[: max(room - len(terms), 0)] + terms[:room]
-        return [self.settings.prev_sot_token_id, *ids] if ids else []
+        terms = said[max(len(said) + len(terms) - room, 0) :] + terms[:room]  # what was said last matters most
+        ids = context[: room - len(terms)] + terms
+        opening = getattr(self.settings, "prev_sot_token_id", None) or self.tokenizer.convert_tokens_to_ids(_EARLIER)
+        return [opening, *ids] if ids else []
 
     def _search(self, reading: _Reading, states: torch.Tensor, room: list[int]) -> list[Search]:
         """`states` is (rows, 1, width), and `room` is how many tokens each row may write."""
@@ -199,13 +219,13 @@ class HintDecoder:
         return max(texts, key=scores.__getitem__)
 
     @torch.no_grad()
-    def __call__(self, frames: Sequence[torch.Tensor], hot_words: Sequence[Sequence[str]]) -> list[str]:
-        """A transcript for each chunk, from its frames with their silence, (frames, width), and its hot words."""
+    def __call__(self, frames: Sequence[torch.Tensor], cues: Sequence[Cue]) -> list[str]:
+        """A transcript for each chunk, from its frames with their silence, (frames, width), and its cue."""
         if not frames:
             return []
         reading = _Reading(self.decoder, frames)
-        starts, no_speech = self._first_look(reading)
-        prompts = [self._earlier_text(terms) + start for terms, start in zip(hot_words, starts, strict=True)]
+        starts, no_speech = self._first_look(reading, cues)
+        prompts = [self._earlier_text(cue) + start for cue, start in zip(cues, starts, strict=True)]
         ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], True, -1, padding_side="left")
         states = reading.read(ids.to(self.decoder.device))
         # Whisper has room for about 15 tokens a second. A short chunk is allowed twice that.
@@ -226,8 +246,8 @@ class HintDecoder:
         words = [token for token in ids if token < self.settings.eos_token_id]
         return str(self.tokenizer.decode(words, clean_up_tokenization_spaces=False)).strip()
 
-    def of_clips(self, clips: Sequence[list[torch.Tensor]], hot_words: Sequence[Sequence[str]]) -> list[str]:
+    def of_clips(self, clips: Sequence[list[torch.Tensor]], cues: Sequence[Cue]) -> list[str]:
         """The same for whole clips, each given as the frames of its chunks."""
-        each = [terms for terms, clip in zip(hot_words, clips, strict=True) for _ in clip]
+        each = [cue for cue, clip in zip(cues, clips, strict=True) for _ in clip]
         texts = iter(self([chunk for clip in clips for chunk in clip], each))
         return [" ".join(filter(None, [next(texts) for _ in clip])) for clip in clips]

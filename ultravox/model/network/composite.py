@@ -17,6 +17,7 @@ from ultravox.model.carried_code import write_code
 from ultravox.model.chat.chat_text import AUDIO_ID
 from ultravox.model.input_errors import InputError
 from ultravox.model.listening.heard_clips import by_clip
+from ultravox.model.listening.hint_config import Cue
 from ultravox.model.listening.hint_decoder import HintDecoder
 from ultravox.model.network.config import ACCESS_OPTIONS, UltravoxConfig, hub_options_of
 from ultravox.model.network.encoders import check_encoder, encode_chunks
@@ -208,7 +209,8 @@ class UltravoxModel(transformers.PreTrainedModel):
 
     def hints(self, clips: list[list[torch.Tensor]], hot_words: Sequence[Sequence[str]] | None = None) -> list[str]:
         """Whisper's transcript of each clip, which is given as the processor's `features`."""
-        return self.hint_decoder.of_clips(self.whispers_frames(clips), hot_words or [[]] * len(clips))
+        cues = [Cue(tuple(terms)) for terms in hot_words or [()] * len(clips)]
+        return self.hint_decoder.of_clips(self.whispers_frames(clips), cues)
 
     def encode(self, chunks: list[torch.Tensor]) -> list[torch.Tensor]:
         """(channels, time) per chunk -> (frames, the encoder's width) per chunk."""

@@ -72,6 +72,8 @@ class UltravoxConfig(transformers.PreTrainedConfig):
     default_system_prompt: str | None = None
     default_tools: list[dict[str, Any]] | None = None
     task: str | None = None  # what it was trained to answer its default prompt with: TRANSCRIPT, or another REPLY
+    longest_clip_secs: float | None = None  # of those that it was trained on
+    most_turns: int | None = None  # the user's, in one training row
     constrain: bool = False
     stop_token_ids: list[int] | None = None
     loop_guard_tokens: int = 0
@@ -115,12 +117,26 @@ class UltravoxConfig(transformers.PreTrainedConfig):
         return round(self.hint_config.silence_secs * FRAMES_PER_SECOND) if self.hint_config else 0
 
     @property
+    def silent_seconds(self) -> float:
+        return self.silent_frames / FRAMES_PER_SECOND
+
+    @property
+    def longest_chunk_secs(self) -> float:
+        """What the encoder hears at once, before that silence."""
+        return 30 - self.silent_seconds
+
+    @property
     def transcribes(self) -> bool:
         """Whether its default prompt asks for a transcript. Where no `task` was recorded, its other keys tell."""
         if self.task or self.ctc_tokens:
             return self.task != REPLY
         has_words = (self.default_prompt or "").strip() != AUDIO_PLACEHOLDER
         return not self.default_tools and (has_words or bool(self.hint_config and self.hint_config.trust))
+
+    def widen_limits(self, longest_clip_secs: float, most_turns: int) -> None:
+        """Records what it has now been trained on too."""
+        self.longest_clip_secs = round(max(self.longest_clip_secs or 0, longest_clip_secs), 2) or None
+        self.most_turns = max(self.most_turns or 0, most_turns) or None
 
     @classmethod
     def read(cls, source: str, **hub_options: Any) -> "UltravoxConfig":

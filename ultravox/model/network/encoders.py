@@ -60,7 +60,7 @@ def whisper_stretches(config: Any, waveform: np.ndarray) -> list[np.ndarray]:
     step, silence = _CHUNK_SAMPLES if config.pad_audio_to_30s else HOP, 2 * HOP * config.silent_frames
     return [
         np.pad(piece, (0, max(-len(piece) % step, 2 * HOP - len(piece)) + silence))
-        for piece in (cut_at_pauses(waveform, _CHUNK_SAMPLES - silence) if silence else [waveform])
+        for piece in (cut_at_pauses([waveform], _CHUNK_SAMPLES - silence) if silence else [waveform])
     ]
 
 

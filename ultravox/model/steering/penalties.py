@@ -1,6 +1,7 @@
-"""Makes tokens that have already occurred less likely."""
+"""Makes tokens that have already occurred less likely, and moves the odds of those that a caller names."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
 import torch
 
@@ -16,3 +17,16 @@ class RepetitionPenalty(Steering):
     def steer(self, reply: list[int], scores: torch.Tensor) -> None:
         seen = torch.tensor(list(self.prompt.union(reply)), dtype=torch.long).to(scores.device, non_blocking=True)
         scores[seen] = torch.where(scores[seen] < 0, scores[seen] * self.factor, scores[seen] / self.factor)
+
+
+class TokenBiases(Steering):
+    """OpenAI's `logit_bias`, and its penalties, which count only the reply's tokens: for each use, and for any use."""
+
+    def __init__(self, biases: Mapping[int, float], frequency: float, presence: float) -> None:
+        self.biases, self.frequency, self.presence = biases, frequency, presence
+
+    def steer(self, reply: list[int], scores: torch.Tensor) -> None:
+        added = {token: -count * self.frequency - self.presence for token, count in Counter(reply).items()}
+        added |= {token: added.get(token, 0) + bias for token, bias in self.biases.items()}
+        tokens = torch.tensor(list(added), dtype=torch.long).to(scores.device, non_blocking=True)
+        scores[tokens] += torch.tensor(list(added.values())).to(scores, non_blocking=True)

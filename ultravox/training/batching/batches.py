@@ -27,6 +27,8 @@ class Example:
     # For CTC: each clip's target, counted from this row's first audio token. There are none if one does not fit.
     targets: list[ClipTarget] = field(default_factory=list)
     has_too_many_tokens: bool = False
+    longest_clip_secs: float = 0.0
+    user_turns: int = 0
 
 
 def _ctc_targets(examples: list[Example]) -> CtcTargets | None:
@@ -79,6 +81,8 @@ class Share:
     rows: int
     audio_seconds: float
     cut_replies: int
+    longest_clip_secs: float
+    most_turns: int
     skipped: list[Any]
 
 
@@ -169,6 +173,8 @@ class Collator:
             rows=len(examples),
             audio_seconds=sum(example.audio_seconds for example in examples),
             cut_replies=sum(example.reply_was_cut for example in examples),
+            longest_clip_secs=max((example.longest_clip_secs for example in examples), default=0.0),
+            most_turns=max((example.user_turns for example in examples), default=0),
             skipped=skipped or [],
         )
         return RankBatch(passes, share)

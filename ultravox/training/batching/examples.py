@@ -180,9 +180,10 @@ class ExampleMaker:
 
     def _finish(self, draft: Draft) -> Example:
         chat, taught = draft.chat, (draft.teacher, draft.teacher_states, draft.chat.reply_was_cut)
+        turns = sum(turn["role"] == "user" for turn in draft.conversation.turns)
         if draft.clips is None:
             self.check_length(read := chat.with_transcripts())
-            return Example(read, [], 0.0, *taught)
+            return Example(read, [], 0.0, *taught, user_turns=turns)
         rng, config = self._generator(3, draft.row), self.processor.config
         hints, terms = self._drawn(draft, draft.clips)
         clips = [self._thinned(clip.chunks, rng) for clip in draft.clips]
@@ -191,8 +192,9 @@ class ExampleMaker:
         notes = zip(token_counts, (note_of(config, hint, terms) for hint in hints), strict=True)
         student = chat.with_clips([clip_ids(self.processor.chat, AUDIO_ID, *one) for one in notes])
         self.check_length(student)
-        seconds = sum((clip.seconds for clip in draft.clips), 0.0)
-        example = Example(student, [chunk for chunks in clips for chunk in chunks], seconds, *taught)
+        seconds = [0.0, *(clip.seconds for clip in draft.clips)]
+        example = Example(student, [chunk for chunks in clips for chunk in chunks], sum(seconds), *taught)
+        example = replace(example, longest_clip_secs=max(seconds), user_turns=turns)
         return self._with_targets(example, draft.conversation.transcripts, token_counts)
 
     def example(self, row: Row) -> Example:

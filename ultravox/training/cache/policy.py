@@ -26,6 +26,7 @@ from ultravox.model.weights.stored_formats import declared_quantization
 from ultravox.training.batching.examples import ExampleMaker
 from ultravox.training.cache.store import FrozenCache, entries_in
 from ultravox.training.objectives.root import TrainingRoot
+from ultravox.training.setup.hint_setup import hint_sources
 
 log = logging.getLogger(__name__)
 
@@ -157,7 +158,9 @@ def plan_cache(
         config, extractor = root.model.config, maker.processor.audio_processor.to_dict()
         details = [config.audio_latency_block_size, config.audio_model_lora_config, extractor, maker.augmentations]
         details += [config.pad_audio_to_30s, [vars(one) for one in maker.augmentations], maker.variants.seed]
-        details += [encodes_with_hints(root), *config.hint_config.decoding] if config.hint_config else []
+        details += (
+            [encodes_with_hints(root), *config.hint_config.decoding, hint_sources(config)] if config.hint_config else []
+        )
         encoder = _identity(audio, root, overlay(audio), *details)
     if not (teacher or encoder):
         return None

@@ -28,6 +28,8 @@ class Progress:
     audio_seconds: float = 0.0
     seconds: float = 0.0
     cut_replies: int = 0
+    longest_clip_secs: float = 0.0
+    most_turns: int = 0
     unlogged_losses: list[float] = field(default_factory=list)
     loss_scale: float = 1.0
     non_finite_streak: int = 0

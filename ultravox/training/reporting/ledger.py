@@ -37,6 +37,8 @@ class Ledger:
             progress.planned_rows += share.rows + len(share.skipped)
             progress.audio_seconds += share.audio_seconds
             progress.cut_replies += share.cut_replies
+            progress.longest_clip_secs = max(progress.longest_clip_secs, share.longest_clip_secs)
+            progress.most_turns = max(progress.most_turns, share.most_turns)
         self.skips.add(row for share in result.shares for row in share.skipped)
         progress.adjust_loss_scale(finite=result.grad_norm is not None)
         if result.grad_norm is None:

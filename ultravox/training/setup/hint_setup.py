@@ -1,6 +1,8 @@
 """Works out a model's hints from a run's settings, before any weights load."""
 
 import dataclasses
+import hashlib
+import json
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -87,3 +89,15 @@ def fill_in_context(config: UltravoxConfig) -> None:
         log.info("Whisper's context lists values of the tools: %.200s", config.hint_config.context)
     else:
         log.warning("Whisper gets no context, as the training rows share no tools that list text values in an enum.")
+
+
+def hint_sources(config: UltravoxConfig) -> dict[str, str | None]:
+    """What the hints depend on beside the settings and Whisper's weights."""
+    if not (hints := config.hint_config):
+        return {}
+    stored = read_whisper_settings(hints.model, hints.revision, hints.language).to_diff_dict()
+    text = json.dumps({key: value for key, value in stored.items() if key != "transformers_version"}, sort_keys=True)
+    return {
+        "the revision of hint_config.rescorer": hints.rescorer and hints.rescorer_revision,
+        "the checksum of Whisper's generation config": hashlib.sha256(text.encode()).hexdigest()[:16],
+    }

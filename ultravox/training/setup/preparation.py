@@ -38,7 +38,7 @@ from ultravox.training.objectives.alignment import sampled_transcripts
 from ultravox.training.objectives.validation import Validator
 from ultravox.training.setup.ctc_setup import settle_ctc_guide, warm_start_vocabulary
 from ultravox.training.setup.feature_settings import AlignmentSettings
-from ultravox.training.setup.hint_setup import fill_in_context
+from ultravox.training.setup.hint_setup import fill_in_context, hint_sources
 from ultravox.training.setup.identity import result_identity
 from ultravox.training.setup.model_setup import ModelSetup, set_up_model, set_up_processor
 from ultravox.training.setup.optimization import check_schedule
@@ -133,6 +133,7 @@ def _identity(settings: TrainSettings, setup: ModelSetup, mix: Mix | None, steps
         "the revision of teacher_model": setup.teacher and setup.teacher.revision,
         "the revision of model_load_dir": setup.load_dir and current_revision(setup.load_dir, "model_load_dir"),
         "the revision of audio_model": setup.config.audio_model_revision,
+        **hint_sources(setup.config),
     }
     return result_identity(settings, derived)
 

@@ -33,8 +33,6 @@ class TrainSettings(ScoringSettings, RecipeSettings):
     val_sets: Sequence[SetChoice] = structured()
     """Data whose loss is measured before the first step, every val_steps and at the end."""
     val_dataset_args: DatasetArgs = field(default_factory=DatasetArgs)
-    max_skipped_share: float = 0.1
-    """Stop when more than this share of the rows cannot be used."""
     num_workers: int | None = None
     """Processes per rank that decode audio during the step. Unset: up to 4, as cores allow."""
     cache_dir: str | None = None
@@ -169,7 +167,7 @@ class TrainSettings(ScoringSettings, RecipeSettings):
         at_least(0, self, "lr", "lr_warmup_steps", "weight_decay", "max_grad_norm", "seed")
         at_least(0, self, "val_steps", "save_steps", "logging_steps", "save_total_limit", "profile_steps")
         at_least(0, self, "num_projector_layers", "ctc_guide", "loop_guard_tokens")
-        at_least(0, self, "num_workers", "max_skipped_share", "cache_max_gb")
+        at_least(0, self, "num_workers", "cache_max_gb")
         at_least(0, self, "max_dropped_frames", "frame_dropout", "augmentation_variants", "text_only_share")
         below(2**32, self, "seed")  # the Trainer seeds NumPy with it
         if max(self.frame_dropout, self.alignment_config.frame_dropout) >= 1:

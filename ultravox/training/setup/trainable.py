@@ -17,7 +17,7 @@ from ultravox.training.setup.settings import TrainSettings
 log = logging.getLogger(__name__)
 
 
-def _warn_of_adapters(backbone: Any, key: str) -> None:
+def _check_adapters(backbone: Any, key: str) -> None:
     uses = collections.Counter(id(weight) for _, weight in backbone.named_parameters(remove_duplicate=False))
     adapted = {name: layer for name, layer in backbone.named_modules() if hasattr(layer, "lora_A")}
     for name, layer in adapted.items():
@@ -28,7 +28,7 @@ def _warn_of_adapters(backbone: Any, key: str) -> None:
                 *(key, name),
             )
     if backbone.config.model_type == "wavlm" and any(name.endswith("_proj") for name in adapted):
-        log.warning("%s: adapters on WavLM's attention have no effect. Adapt its feed-forward layers.", key)
+        raise InputError(f"{key}: adapters on WavLM's attention would have no effect. Adapt its feed-forward layers.")
 
 
 def _choose(backbone: torch.nn.Module, wanted: LoraSettings, key: str) -> None:
@@ -36,7 +36,7 @@ def _choose(backbone: torch.nn.Module, wanted: LoraSettings, key: str) -> None:
     for name, weight in weights:
         weight.requires_grad_(bool(wanted.r) and is_adapter("." + name))
     if wanted.r:
-        _warn_of_adapters(backbone, key)
+        _check_adapters(backbone, key)
     for pattern in wanted.unfreeze_layers:
         try:
             # From the start of any part of the name; and layers.1 does not mean layers.10.
