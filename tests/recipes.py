@@ -74,3 +74,12 @@ def train_recipe(name, run, start=None):
     manifest = _rows_for(recipe, run.with_name(f"{run.name}-rows"))
     api.train(**stand_ins(name, manifest, run, start) | ONE_PROCESS | (LEARNS_CALLS if recipe.get("constrain") else {}))
     return manifest
+
+
+def train_calls(run, **keys):
+    """A model without hints that has learnt CALLS by heart, and is held to its tools. Returns the manifest."""
+    manifest = _rows_for({"constrain": True}, run.with_name(f"{run.name}-rows"))
+    own = {"constrain": True, "chat_template_kwargs": {"tool_listing": "names"}}
+    own |= {"text_model_lora_config": {"r": 4, "unfreeze_layers": [".*"]}}
+    runs.train(run, manifest, **LEARNS_CALLS | own | keys)
+    return manifest

@@ -45,7 +45,9 @@ def test_a_recipe_gives_one_reply_through_every_door(name, start, from_remote_co
     assert from_remote_code(run, clips, TOKENS) == wanted
 
     def export(kind):
-        return api.export(model=[str(run)], output_dir=str(tmp_path / kind), format=kind, check_samples=1)
+        # After two steps, a model may well need the steering or the unpadded clips that another runtime denies it.
+        keys = {"format": kind, "check_samples": 1, "keep_failed": kind != "hf"}
+        return api.export(model=[str(run)], output_dir=str(tmp_path / kind), **keys)
 
     assert from_remote_code(export("hf"), clips, TOKENS) == wanted
     if reads_hints:

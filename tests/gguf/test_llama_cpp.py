@@ -1,13 +1,10 @@
 """Exports in llama.cpp itself. `just test-gguf` runs these."""
 
-import contextlib
+import base64
 import json
 import os
 import re
-import shlex
-import socket
 import subprocess
-import time
 
 import httpx
 import jiwer
@@ -16,13 +13,15 @@ import soundfile
 import torch
 
 from tests import runs, tiny_models
+from tests.chat_templates import TOOLS
 from tests.exports import exported
+from tests.publishing.printed_servers import printed_server
+from tests.publishing.served_prompts import SILENCE, model_with_defaults
 from tests.publishing.served_prompts import here as prompt_here
-from tests.publishing.served_prompts import model_with_defaults
-from tests.recordings import read_rows
+from tests.recordings import noise, read_rows
 from ultravox import UltravoxModel, UltravoxProcessor, evaluate, train
 from ultravox.model.audio.waveforms import read_audio
-from ultravox.publishing.serving_commands import PORT
+from ultravox.model.chat.messages import DEFAULT_PROMPT
 
 pytestmark = pytest.mark.skipif(not os.environ.get("ULTRAVOX_TEST_GGUF"), reason="run by `just test-gguf`")
 PROMPT = "Write down exactly what is said, and nothing else: <__media__>"
@@ -34,26 +33,6 @@ def output_of(*words):
     result = subprocess.run(list(map(str, words)), capture_output=True, stdin=subprocess.DEVNULL)
     assert result.returncode == 0, result.stderr.decode(errors="replace")
     return result.stdout.decode(errors="replace")
-
-
-@contextlib.contextmanager
-def printed_server(log):
-    """Starts the server that the export printed, on a free port. Gives its address, and the printed request."""
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    printed = re.sub(rf"(--port |0\.1:){PORT}", rf"\g<1>{port}", log.messages[-1])
-    _, server, request = printed.split("\n", 2)
-    with subprocess.Popen([*shlex.split(server), "--threads", "1"], stdin=subprocess.DEVNULL) as process:
-        try:
-            while True:
-                assert process.poll() is None
-                with contextlib.suppress(httpx.TransportError):
-                    if httpx.get(f"http://127.0.0.1:{port}/health").is_success:
-                        break
-                time.sleep(0.2)
-            yield f"http://127.0.0.1:{port}", request
-        finally:
-            process.terminate()
 
 
 @pytest.mark.parametrize(
@@ -69,12 +48,15 @@ def test_each_family_continues_text_as_it_does_here(family, options, quantize, r
     everything = {"unfreeze_layers": [".*"]}
     # After more steps, the model ends its turn at once, which leaves nothing to compare.
     run = runs.train(tmp_path / "run", rows, text_model=llm, text_model_lora_config=everything, max_steps=2)
-    here, text = exported(tmp_path / "hf", run, quantize=quantize), "go up two left right stop one down yes no go go up"
+    here, text = (
+        exported(tmp_path / "hf", run, quantize=quantize, check_samples=0),
+        "go up two left right stop one down yes no go go up",
+    )
     ids = UltravoxProcessor.from_pretrained(here)(text)["input_ids"]
     new_ids = UltravoxModel.from_pretrained(here, dtype=torch.float32).generate(ids, max_new_tokens=4)[
         0, ids.shape[1] :
     ]
-    model = exported(tmp_path / "gguf", run, format="gguf", quantize=quantize) / "model.gguf"
+    model = exported(tmp_path / "gguf", run, format="gguf", quantize=quantize, check_samples=0) / "model.gguf"
     there = output_of("llama-simple", "-m", model, "-n", 4, text).removeprefix(text)
     assert there.removesuffix("\n") == tiny_models.tokenizer().decode(new_ids, skip_special_tokens=True) != ""
 
@@ -83,11 +65,28 @@ def test_llama_server_is_greedy_and_gives_a_bare_clip_the_models_defaults(rows, 
     run = model_with_defaults(tmp_path / "run", rows, text_model=tiny_models.llm())
     exported(tmp_path / "gguf", run, format="gguf", check_samples=0)
     clip = {"type": "input_audio", "input_audio": {"format": "wav", "data": ""}}
-    with printed_server(log) as (address, _):
+    with printed_server(log, "--threads", "1") as (address, _):
         assert httpx.get(f"{address}/props").json()["default_generation_settings"]["params"]["temperature"] == 0
         reply = httpx.post(f"{address}/apply-template", json={"messages": [{"role": "user", "content": [clip]}]})
-    wanted = prompt_here(UltravoxProcessor.from_pretrained(run), audio=b"")
+    wanted = prompt_here(UltravoxProcessor.from_pretrained(run), audio=SILENCE)
     assert re.sub("<__media_.*?>", "<|audio|>", reply.json()["prompt"]) == wanted
+
+
+def test_llama_servers_transcription_route_gives_the_trained_prompt_in_any_language(rows, tmp_path, log):
+    run = model_with_defaults(tmp_path / "run", rows, text_model=tiny_models.llm())
+    exported(tmp_path / "gguf", run, format="gguf", check_samples=0)
+    soundfile.write(tmp_path / "speech.wav", noise(8000), 16000)
+    wav = (tmp_path / "speech.wav").read_bytes()
+    clip = {"type": "input_audio", "input_audio": {"format": "wav", "data": base64.b64encode(wav).decode()}}
+    turn = {"role": "user", "content": [{"type": "text", "text": DEFAULT_PROMPT}, clip]}
+    with printed_server(log, "--threads", "1") as (address, _), httpx.Client(base_url=address, timeout=120) as client:
+        wanted = client.post("/v1/chat/completions", json={"messages": [turn], "max_tokens": 4}).json()
+        for fields in ({}, {"language": "en"}):
+            reply = client.post("/v1/audio/transcriptions", data={"max_tokens": 4, **fields}, files={"file": wav})
+            assert reply.json()["usage"]["input_tokens"] == wanted["usage"]["prompt_tokens"]
+        assert client.post(
+            "/v1/chat/completions", json={"messages": [turn], "tools": TOOLS, "max_tokens": 4}
+        ).is_success
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +105,7 @@ def test_llama_server_transcribes_with_the_printed_request(model, shared, tmp_pa
     row = read_rows(shared / "speech/an4/test.jsonl")[26]
     soundfile.write(tmp_path / "speech.wav", read_audio(shared / "speech/an4" / row["audio"]), 16000)
     exported(tmp_path / "gguf", model, format="gguf", check_samples=0)
-    with printed_server(log) as (_, request):
+    with printed_server(log, "--threads", "1") as (_, request):
         reply = json.loads(subprocess.check_output(["sh", "-c", request], cwd=tmp_path))
     assert reply["choices"][0]["message"]["content"] == row["text"]
 

@@ -1,5 +1,7 @@
 """A model with default prompts and tools, and the prompt that this package gives it."""
 
+import numpy as np
+
 from tests import runs
 from tests.chat_templates import NO_TOOLS_TEMPLATE, TOOLS
 from ultravox import UltravoxProcessor
@@ -7,6 +9,7 @@ from ultravox.model.pipeline import read_request
 from ultravox.model.request import with_defaults
 
 SYSTEM, PROMPT = 'Say "{{ 7 * 7 }}" -%} \\n\n', "go <|audio|> left"
+SILENCE = np.zeros(1600, np.float32)
 
 
 def model_with_defaults(folder, rows, **keys):

@@ -10,9 +10,11 @@ import transformers
 
 from tests import runs, tiny_models
 from tests.exports import exported, logits
+from tests.published_models import MULTIMODAL, multimodal
 from tests.recordings import read_rows
-from ultravox import export
+from ultravox import UltravoxConfig, export
 from ultravox.model.input_errors import InputError
+from ultravox.publishing.folders import check_vllm
 from ultravox.runtime.outputs import workspace
 from ultravox.training.setup.demo import CORPUS
 
@@ -59,7 +61,7 @@ def test_several_models_are_averaged_after_merging(rows, tmp_path):
     models = [runs.train(tmp_path / f"run{index}", rows, **keys) for index, keys in enumerate(options)]
     each = [runs.weights(exported(tmp_path / f"one{index}", model)) for index, model in enumerate(models)]
     mean = {name: sum(weights[name] for weights in each) / 3 for name in each[0]}
-    torch.testing.assert_close(runs.weights(exported(tmp_path / "mean", *models)), mean)
+    torch.testing.assert_close(runs.weights(exported(tmp_path / "mean", *models, check_samples=0)), mean)
     with pytest.raises(InputError, match="differ in stack_factor"):
         exported(tmp_path / "refused", models[0], runs.train(tmp_path / "other", rows, stack_factor=4))
 
@@ -93,11 +95,36 @@ def test_the_vllm_folder_has_what_vllm_reads(family, projector_layers, rows, tmp
     torch.testing.assert_close(logits(folder), logits(run), atol=1e-4, rtol=0)
 
 
+def test_vllm_gets_an_untuned_backbone_whole_as_it_would_load_the_newest_revision(rows, tmp_path):
+    run = runs.train(tmp_path / "run", rows, audio_model="openai/whisper-tiny", do_train=False)
+    folder = exported(tmp_path / "out", run, format="vllm", check_samples=0)
+    assert json.loads((folder / "config.json").read_text())["audio_model_id"] is None
+    assert "audio_tower.conv1.weight" in runs.weights(folder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "architecture"), [("gemma4_unified", "Gemma4ForCausalLM"), ("mistral3", "Ministral3ForCausalLM")]
+)
+def test_vllm_gets_a_multimodal_llm_as_a_text_model_so_that_it_misses_no_tower(kind, architecture, rows, tmp_path):
+    run = runs.train(tmp_path / "run", rows, text_model=multimodal(kind), max_steps=1, **runs.LORA)
+    folder = exported(tmp_path / "out", run, format="vllm", check_samples=0)
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    assert (text["model_type"], text["architectures"]) == (MULTIMODAL[kind][0], [architecture])
+    torch.testing.assert_close(logits(folder), logits(run), atol=1e-4, rtol=0)
+
+
+def test_vllm_refuses_qwen3_5_whose_recurrent_layers_it_cannot_run_behind_audio():
+    config = UltravoxConfig(audio_config={"model_type": "whisper"}, text_config={"model_type": "qwen3_5"})
+    with pytest.raises(InputError, match="recurrent layers"):
+        check_vllm(config)
+
+
 @pytest.mark.parametrize(
     ("options", "flags", "message"),
     [
         ({"audio_model": "wav2vec2"}, {"format": "vllm"}, "only Whisper encoders"),
         ({"audio_latency_block_size": 5}, {"format": "vllm"}, "would ignore this model's audio_latency_block_size"),
+        ({"text_model": "gemma4_text"}, {"format": "vllm"}, "per-layer embeddings"),
         ({"projector_ln_mid": False}, {"format": "gguf"}, "only projectors with projector_ln_mid"),
         ({"num_projector_layers": 1}, {"format": "gguf"}, "cannot run a transformer projector"),
         ({"text_model": "gemma2"}, {"format": "gguf"}, "not gemma2"),
@@ -146,4 +173,5 @@ def test_only_the_hf_export_takes_a_model_with_hints(rows, tmp_path, log):
             exported(tmp_path / refused, run, format=refused)
     card = (exported(tmp_path / "hf", run, check_sets=CORPUS / "example.opus") / "README.md").read_text()
     assert "the decoder of `openai/whisper-tiny`" in card and "1 of 1 replies are the source model's" in log.text
-    assert "set hint_config.rescorer in" in log.text and "set hint_config.model in" not in log.text
+    stored = json.loads((tmp_path / "hf/config.json").read_text())["hint_config"]
+    assert (stored["model"], stored["rescorer"]) == ("openai/whisper-tiny", "./hint_rescorer")

@@ -21,13 +21,15 @@ from ultravox.publishing.gguf_widening import runnable_width, widened_tensors
 def test_transformers_reads_the_same_llm_from_the_file(family, quantize, rows, tmp_path, log):
     head = {"head_dim": 128} if family == "qwen3" else {}  # the only width that transformers reads for it
     llm = tiny_models.save_llm(tmp_path / "llm", family, intermediate_size=64, use_sliding_window=False, **head)
-    run, flags = runs.train(tmp_path / "run", rows, text_model=llm, **runs.LORA), {"quantize": quantize or ""}
+    run, flags = (
+        runs.train(tmp_path / "run", rows, text_model=llm, **runs.LORA),
+        {"quantize": quantize or "", "check_samples": 0},
+    )
     ours = UltravoxModel.from_pretrained(exported(tmp_path / "hf", run, **flags)).language_model
     folder = exported(tmp_path / "gguf", run, format="gguf", **flags)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, gguf_file="model.gguf", dtype=torch.float32)
     ids = torch.arange(40)[None]
     torch.testing.assert_close(theirs(ids).logits, ours(ids).logits, atol=0.05, rtol=0)
-    assert "--pad_audio_to_30s" in log.text
     assert gguf.GGUFReader(folder / "model.gguf").get_field("general.sampling.temp").contents() == 0
     assert f"llama-server -m {folder}/model.gguf --mmproj {folder}/mmproj.gguf --jinja" in log.text
     names = {tensor.name for tensor in gguf.GGUFReader(folder / "mmproj.gguf").tensors}

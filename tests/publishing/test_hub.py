@@ -1,18 +1,21 @@
 """The real huggingface_hub client against a mock Hub."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import huggingface_hub.constants
 import pytest
+import soundfile
 
-from tests import tiny_models
-from tests.exports import answer_without_this_package
+from tests import doors, runs, tiny_models
+from tests.exports import answer_without_this_package, exported
 from tests.mock_hub import TOKEN, MockHub
 from tests.mock_servers import serving
-from tests.recordings import read_rows
+from tests.published_models import rewritten
+from tests.recordings import read_rows, speech
 from ultravox import export
 from ultravox.model.input_errors import InputError
 from ultravox.model.network.composite import UltravoxModel
@@ -74,8 +77,38 @@ def test_an_interrupted_upload_commits_nothing_and_the_same_command_finishes_it(
 
 def test_a_pipeline_and_gguf_files_share_a_repository(overfitted, hub):
     for name in ("hf", "gguf", "hf"):
-        push(overfitted[0], "--format", name)
+        push(overfitted[0], "--format", name, "--check_samples", 0)
     assert {"model.safetensors", "model.gguf"} <= set(hub.files["me/speech-v0.1"])
+
+
+def test_an_export_that_fails_its_check_is_uploaded_only_if_the_user_insists(overfitted, hub):
+    flags = ("--format", "gguf", "--check_samples", 1)
+    with pytest.raises(InputError, match="The check FAILED"):
+        push(overfitted[0], *flags)
+    assert hub.files == {"me/speech-v0.1": {}}
+    push(overfitted[0], *flags, "--keep_failed")
+    assert b"**failed**" in hub.files["me/speech-v0.1"]["README.md"]
+
+
+def test_a_local_whisper_and_rescorer_go_with_the_export(rows, hub, tmp_path):
+    local = tmp_path / "private-place"
+    whisper = shutil.copytree(tiny_models.whole_whisper(), local / "whisper")
+    rescorer = rewritten(tiny_models.llm(), local / "rescorer", _name_or_path=str(local))
+    (whisper / "training.log").write_text(str(local))
+    hints = {"enabled": True, "beams": 2, "rescorer": rescorer, "trust": 100}
+    run = runs.train(local / "run", rows, audio_model=whisper, hint_config=hints, do_train=False)
+    push(run, "--output_dir", local / "out")
+    files = hub.files["me/speech-v0.1"]
+    assert "hint_rescorer/model.safetensors" in files
+    assert [name for name, content in files.items() if b"private-place" in content] == []
+    moved = shutil.move(local / "out", tmp_path / "moved")
+    shutil.rmtree(local)
+    again = exported(tmp_path / "again", moved)
+    shutil.rmtree(moved)
+    soundfile.write(clip := str(tmp_path / "clip.wav"), speech("down two"), 16000)
+    with doors.remote_code(tmp_path, HF_ENDPOINT=hub.url, HF_HOME=str(tmp_path / "home")) as ask:
+        for model in (again, "me/speech-v0.1"):
+            assert "down two" in str(ask(model, [clip], 8))
 
 
 def test_a_corrupted_upload_fails_the_check(overfitted, hub):
@@ -85,7 +118,7 @@ def test_a_corrupted_upload_fails_the_check(overfitted, hub):
 
 
 def test_nothing_goes_to_a_public_repository_unasked(overfitted, hub):
-    push(overfitted[0], "--public", "--format", "gguf")
+    push(overfitted[0], "--public", "--format", "gguf", "--check_samples", 0)
     assert hub.private == {"me/speech-v0.1": False}
     with pytest.raises(InputError, match="is public"):
         push(overfitted[0])

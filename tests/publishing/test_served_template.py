@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.chat_templates import RESULT, TOOLS, calls
 from tests.exports import exported
-from tests.publishing.served_prompts import PROMPT, here, model_with_defaults
+from tests.publishing.served_prompts import PROMPT, SILENCE, here, model_with_defaults
 from ultravox import UltravoxConfig, UltravoxProcessor
 from ultravox.model.chat.messages import DEFAULT_PROMPT, read_messages
 from ultravox.publishing.served_template import llama_cpp_template, served_template
@@ -49,13 +49,14 @@ def there(processor, template, messages, tools=None):
         ([text("go left"), CLIP], PROMPT),
         ([CLIP, text(DEFAULT_PROMPT.removesuffix("<|audio|>"))], DEFAULT_PROMPT),
         ([text("Transcribe audio to text"), CLIP], DEFAULT_PROMPT),
+        ([text("Transcribe audio to text (language: en)"), CLIP], DEFAULT_PROMPT),
         ([text("up "), CLIP, text(" down")], "up <|audio|> down"),
         ([CLIP, text("up <|audio|> down")], "up <|audio|> down"),
         ([text("go left")], "go left"),
     ],
 )
 def test_each_runtime_gives_the_model_the_prompt_that_it_has_here(parts, prompt, processor):
-    wanted = here(processor, prompt=prompt, audios=[b""] * parts.count(CLIP))
+    wanted = here(processor, prompt=prompt, audios=[SILENCE] * parts.count(CLIP))
     assert there(processor, served_template(processor), [user(*parts)]) == wanted
     joined = {"role": "user", "content": "".join(part.get("text", MARKER) for part in parts)}
     assert there(processor, llama_cpp_template(processor), [joined]) == wanted.replace("<|audio|>", MARKER)
@@ -68,6 +69,15 @@ def test_a_request_overrides_each_default_and_keeps_its_calls(system, tools, pro
     in_parts = [turn | {"content": [text(turn["content"])]} for turn in turns]
     for template in (served_template(processor), llama_cpp_template(processor)):
         assert there(processor, template, in_parts, tools) == here(processor, turns=turns, tools=tools)
+
+
+@pytest.mark.parametrize("language", ["", " (language: de)"])
+def test_llama_servers_transcription_route_gets_a_transcribers_own_prompt(language, run):
+    processor = UltravoxProcessor.from_pretrained(run)
+    processor.config.default_tools = None
+    asked = {"role": "user", "content": f"Transcribe audio to text{language}{MARKER}"}
+    wanted = here(processor, prompt=PROMPT, audio=SILENCE).replace("<|audio|>", MARKER)
+    assert there(processor, llama_cpp_template(processor), [asked]) == wanted
 
 
 def test_llama_servers_own_choice_to_think_does_not_override_training(run):
@@ -83,15 +93,18 @@ def test_a_default_stays_text_in_the_template(processor, words):
     config = UltravoxConfig.from_dict(processor.config.to_dict() | {"default_prompt": words + "<|audio|>"})
     config.default_system_prompt = words
     other = UltravoxProcessor(processor.audio_processor, processor.tokenizer, config)
-    assert there(other, served_template(other), [user(CLIP)]) == here(other, audio=b"")
+    assert there(other, served_template(other), [user(CLIP)]) == here(other, audio=SILENCE)
 
 
 def test_the_vllm_folder_is_asked_as_before_here_and_can_be_exported_again(run, processor, tmp_path, log):
     folder = exported(tmp_path / "one", run, format="vllm")
     assert f"vllm serve {folder} --trust-remote-code" in log.text and '"temperature": 0' in log.text
-    bare = {"audio": b"", "prompt": "<|audio|>", "tools": [], "turns": [{"role": "system", "content": ""}]}
+    plugin = folder / "vllm_tool_parser.py"
+    assert f"--enable-auto-tool-choice --tool-call-parser ultravox --tool-parser-plugin {plugin} " in log.text
+    assert 'register_module("ultravox")' in plugin.read_text()
+    bare = {"audio": SILENCE, "prompt": "<|audio|>", "tools": [], "turns": [{"role": "system", "content": ""}]}
     served = UltravoxProcessor.from_pretrained(folder)
     assert here(served, **bare) == here(processor, **bare)
-    assert there(served, None, [user(CLIP)]) == here(processor, audio=b"")
+    assert there(served, None, [user(CLIP)]) == here(processor, audio=SILENCE)
     again = exported(tmp_path / "two", shutil.move(folder, tmp_path / "moved"), format="vllm")
     assert UltravoxProcessor.from_pretrained(again).chat_template == served.chat_template

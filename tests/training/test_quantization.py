@@ -105,7 +105,7 @@ def hearing_options(folder, rows):
 
 
 def packed_options(folder):
-    return {"model_load_dir": exported(folder / "int4", folder / "start", quantize="int4"), **ADAPTERS}
+    return {"model_load_dir": exported(folder / "int4", folder / "start", quantize="int4", check_samples=0), **ADAPTERS}
 
 
 @pytest.mark.parametrize("name", ["teacher", "hears", "packed"])
@@ -118,8 +118,8 @@ def test_other_teachers_and_packed_models_train_alike_on_one_process_and_two(nam
     assert "teacher" not in (folder / name / "config.json").read_text().replace(str(folder), "")
 
 
-def test_rounding_a_packed_model_again_with_its_adapters_is_warned_of(sharded, tmp_path, log):
-    exported(tmp_path / "again", sharded[0] / "packed", quantize="int4")
+def test_rounding_a_packed_model_again_with_its_adapters_counts_as_new_rounding(sharded, tmp_path, log):
+    exported(tmp_path / "again", sharded[0] / "packed", quantize="int4", check_samples=0)
     assert "not trained for this rounding" in log.text
 
 
@@ -237,7 +237,7 @@ def test_a_plainly_rounded_export_is_small_and_answers_without_this_package(over
     assert answer_without_this_package(packed, clip, tmp_path) == read_rows(manifest)[3]["text"]
     assert "not trained for this rounding" in log.text
     run = runs.train(tmp_path / "run", rows, text_model=tiny_models.save_llm(tmp_path / "llm", intermediate_size=64))
-    stored = runs.weights(exported(tmp_path / "int4", run, quantize="int4"))
+    stored = runs.weights(exported(tmp_path / "int4", run, quantize="int4", check_samples=0))
     linear = sum(t.numel() for name, t in runs.weights(tmp_path / "llm").items() if "_proj" in name)
     assert (
         sum(t.nbytes for name, t in stored.items() if "language_model" in name and "_proj" in name) == 0.5625 * linear

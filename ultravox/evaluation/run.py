@@ -103,7 +103,7 @@ def evaluate(settings: EvaluateSettings) -> None:
     ranks, source = join_ranks(choose_device(settings.device)), local_source(portable_id(settings.model))
     processor = UltravoxProcessor.from_pretrained(source)
     config = processor.config
-    config.dtype = choose_dtype(settings.data_type, ranks.device.type)
+    config.dtype = choose_dtype(settings.data_type, ranks.device.type, config.needs_float32)
     sets = with_judge(sets, settings.eval_judge)
     check_scoring(sets, settings.eval_references, settings.group_by, config)
     if _options(settings).with_defaults(config).constrain:

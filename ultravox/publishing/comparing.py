@@ -1,7 +1,6 @@
-"""Measures how far an export's replies and logits are from its source's, with the plain forward that exports run."""
+"""Measures how far an export's replies and logits are from its source's, through the pipeline that exports run."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import psutil
 import torch
@@ -9,74 +8,84 @@ import torch
 from ultravox.evaluation.metrics.estimates import Answer
 from ultravox.evaluation.metrics.text_metrics import error_rate
 from ultravox.model.audio.processor import UltravoxProcessor
+from ultravox.model.chat.reply_reading import Reply
 from ultravox.model.network.composite import UltravoxModel
 from ultravox.model.pipeline import UltravoxPipeline
 from ultravox.model.request import Options, Request, padded_inputs
 from ultravox.model.weights.rounded_layers import rounding_once
-from ultravox.runtime.hardware import has_native_bfloat16
 
-_MAX_TOKENS = 64
+# Clips are not cut into pieces, as vLLM and llama.cpp hear them whole.
+_STEERED = Options(max_new_tokens=64, max_clip_secs=3600)
+_UNSTEERED = replace(_STEERED, loop_guard_tokens=0, ctc_guide=0, constrain=False)
 # Both must be passed to fail. Words alone differ after any near tie, and a sure model's odds can move without harm.
-MOST_WORD_ERRORS, MOST_DIVERGENCE = 0.1, 0.05
+MOST_ERRORS, MOST_DIVERGENCE = 0.1, 0.05
 
 
 @dataclass(frozen=True)
 class Replies:
-    """A reply's `ids` include its stop token. `logits` is (tokens of all replies, vocabulary)."""
+    """A reply's `ids` include its stop token. `logits` is (tokens of all replies, vocabulary), before any steering."""
 
     ids: list[list[int]]
-    texts: list[str]
+    read: list[Reply]
     logits: torch.Tensor
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """`pairs` is the source's reply and the export's. The last two figures are over the tokens of the source's."""
+    """`pairs` is the source's reply and the export's. `divergence` and `logit_gap` are over the source's tokens.
+
+    `call_errors` is the share of replies whose calls differ. `lacks_steering` says that the source's own steering
+    changed some reply, and that the export's runtime has none.
+    """
 
     pairs: list[tuple[str, str]]
     word_errors: float
     divergence: float
     logit_gap: float
+    call_errors: float = 0.0
+    lacks_steering: bool = False
 
     @property
     def passed(self) -> bool:
-        # A NaN is within no limit.
-        return self.divergence <= MOST_DIVERGENCE or (self.word_errors <= MOST_WORD_ERRORS and self.divergence >= 0)
+        if max(self.word_errors, self.call_errors) <= MOST_ERRORS:
+            return self.divergence >= 0  # which a NaN is not
+        # Equal odds excuse other words only where the odds alone chose them.
+        return self.divergence <= MOST_DIVERGENCE and not self.lacks_steering
 
     def __str__(self) -> str:
+        calls = f" and other calls in {self.call_errors:.0%}" if self.call_errors else ""
         return (
             f"{sum(ours == theirs for ours, theirs in self.pairs)} of {len(self.pairs)} replies are the source "
-            f"model's, with {self.word_errors:.1%} WER against them. KL is {self.divergence:.4f} nats a token, and the "
-            f"largest gap in a logit is {self.logit_gap:.3g}."
+            f"model's, with {self.word_errors:.1%} WER against them{calls}. KL is {self.divergence:.4f} nats a token, "
+            f"and the largest gap in a logit is {self.logit_gap:.3g}."
         )
 
 
-def _widen(model: UltravoxModel) -> None:
-    """Keeps the values, which is what is compared. Emulated 16-bit products are many times slower."""
-    is_native = model.dtype == torch.bfloat16 and has_native_bfloat16("cpu")
-    if not is_native and sum(weight.nbytes for weight in model.parameters()) * 3 < psutil.virtual_memory().available:
+def widen(model: UltravoxModel) -> None:
+    """Computes in float32 from the same values, which are what is compared, if there is room."""
+    if sum(weight.nbytes for weight in model.parameters()) * 3 < psutil.virtual_memory().available:
         model.float().compute_dtype = None
 
 
+def _calls(reply: Reply) -> list[object]:
+    return [call["function"] for call in reply.calls]
+
+
 class Asker:
-    """Asks one model greedily, with no steering, as that would hide a fault."""
+    """Asks one model greedily. Unless it is `steered`, it has no constraint, CTC guide or loop guard."""
 
-    def __init__(self, model: UltravoxModel, processor: UltravoxProcessor, requests: list[Request]) -> None:
-        _widen(model)
-        self.model, self.chat = model, processor.chat
-        pipeline = UltravoxPipeline(model=model, processor=processor, device="cpu")
-        whole = Options(max_clip_secs=3600)  # a clip that is padded for llama.cpp is heard at once there
-        self.requests = pipeline.preprocess(
-            [next(pipeline.preparer.check(replace(one, options=whole))) for one in requests]
-        )
-        self.stops = list(self.requests[0].options.stop_ids)
+    def __init__(
+        self, model: UltravoxModel, processor: UltravoxProcessor, requests: list[Request], steered: bool
+    ) -> None:
+        self.model, self.pipeline = model, UltravoxPipeline(model=model, processor=processor, device="cpu")
+        options = _STEERED if steered else _UNSTEERED
+        checked = [next(self.pipeline.preparer.check(replace(one, options=options))) for one in requests]
+        self.requests = self.pipeline.preprocess(checked)
 
-    @torch.no_grad()
-    def _generate(self) -> list[list[int]]:
-        options: Any = {"max_new_tokens": _MAX_TOKENS, "eos_token_id": self.stops, "loop_guard_tokens": 0}
-        inputs = padded_inputs(self.model, self.requests)
-        rows = self.model.generate_from(**inputs, **options)[:, inputs["input_ids"].shape[1] :].tolist()
-        return [row[: next((at for at, token in enumerate(row) if token in self.stops), len(row)) + 1] for row in rows]
+    def generate(self) -> tuple[list[list[int]], list[Reply]]:
+        written, stops = self.pipeline._forward(self.requests), self.requests[0].options.stop_ids
+        ids = [row[: next((at for at, one in enumerate(row) if one in stops), len(row)) + 1] for _, row in written]
+        return ids, self.pipeline.postprocess(written)
 
     @torch.no_grad()
     def _logits(self, replies: list[list[int]]) -> torch.Tensor:
@@ -88,19 +97,19 @@ class Asker:
             ).logits
         return torch.cat([own[-len(reply) :] for own, reply in zip(logits, replies, strict=True)]).float()
 
-    def _texts(self, replies: list[list[int]]) -> list[str]:
-        return [self.chat.decode([token for token in reply if token not in self.stops]) for reply in replies]
-
     def replies(self) -> Replies:
-        ids = self._generate()
-        return Replies(ids, self._texts(ids), self._logits(ids))
+        ids, read = self.generate()
+        return Replies(ids, read, self._logits(ids))
 
-    def compare_with(self, source: Replies) -> Comparison:
-        logits = self._logits(source.ids)
-        # Where every token is the source's, generating would only find the same again.
-        agrees = logits.argmax(-1).tolist() == [token for reply in source.ids for token in reply]
-        pairs = list(zip(source.texts, source.texts if agrees else self._texts(self._generate()), strict=True))
+    def compare_with(self, source: Replies, lacks_steering: bool) -> Comparison:
+        logits, both = self._logits(source.ids), list(zip(source.read, self.generate()[1], strict=True))
+        pairs = [(wanted.text, given.text) for wanted, given in both]
         ours, theirs = source.logits.log_softmax(-1), logits.log_softmax(-1)
-        divergence = (ours.exp() * (ours - theirs)).sum(-1).mean().clamp(min=0).item()
-        word_errors = error_rate("wer", [Answer(*pair) for pair in pairs], {}).details["wer_raw"]
-        return Comparison(pairs, word_errors, divergence, (logits - source.logits).abs().max().item())
+        return Comparison(
+            pairs,
+            word_errors=error_rate("wer", [Answer(*pair) for pair in pairs], {}).details["wer_raw"],
+            divergence=(ours.exp() * (ours - theirs)).sum(-1).mean().clamp(min=0).item(),
+            logit_gap=(logits - source.logits).abs().max().item(),
+            call_errors=sum(_calls(wanted) != _calls(given) for wanted, given in both) / len(both),
+            lacks_steering=lacks_steering,
+        )

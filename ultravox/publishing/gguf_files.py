@@ -51,11 +51,6 @@ def check_gguf(processor: UltravoxProcessor, packing: dict[str, Any] | None) -> 
         log.info(
             "The encoder is widened to %d channels, as llama.cpp aborts on its own width; see docs/export.md.", width
         )
-    if not config.pad_audio_to_30s:
-        log.warning(
-            "llama.cpp pads every clip to 30 s, which this model has never heard, so expect far more errors there. "
-            "Train on with --model_load_dir and --pad_audio_to_30s first; see docs/export.md."
-        )
 
 
 def _head_width(text: Any) -> int:
@@ -85,7 +80,7 @@ def _finish(writer: Any) -> None:
     writer.close()
 
 
-def _add_llm_tensors(gguf: Any, writer: Any, llm: Any, architecture: Any) -> None:
+def _add_llm_tensors(gguf: Any, writer: Any, llm: Any, architecture: Any, exact: bool) -> None:
     text, names = llm.config, gguf.get_tensor_name_map(architecture, llm.config.num_hidden_layers)
     for name, weight in llm.named_parameters():  # a tied head is left out, as llama.cpp expects
         owner, _, kind = name.rpartition(".")
@@ -100,7 +95,7 @@ def _add_llm_tensors(gguf: Any, writer: Any, llm: Any, architecture: Any) -> Non
         if isinstance(layer, IntLinear) and kind == "weight":
             _add_blocks(gguf, writer, stored_name, layer.integers(weight)[rows], layer.scales[rows], layer.bits)
         elif kind != "scales":
-            _add_floats(writer, stored_name, weight[rows])
+            _add_floats(writer, stored_name, weight[rows], exact)
     if text.rope_parameters["rope_type"] == "llama3":
         unscaled = text.rope_parameters["rope_theta"] ** -(torch.arange(0, _head_width(text), 2) / _head_width(text))
         _add_floats(writer, "rope_freqs.weight", unscaled / ROPE_INIT_FUNCTIONS["llama3"](text)[0])
@@ -110,7 +105,8 @@ def _write_llm(gguf: Any, model: UltravoxModel, processor: UltravoxProcessor, pa
     text, packing = model.language_model.config, model.config.text_model_quantization
     architecture = gguf.MODEL_ARCH[_ARCHITECTURES[text.model_type]]
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture], use_temp_file=True)
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_Q{packing['bits']}_0" if packing else "MOSTLY_F16"])
+    floats = "ALL_F32" if model.config.needs_float32 else "MOSTLY_F16"
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_Q{packing['bits']}_0" if packing else floats])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_vocab_size(text.vocab_size)
     writer.add_block_count(text.num_hidden_layers)
@@ -125,7 +121,7 @@ def _write_llm(gguf: Any, model: UltravoxModel, processor: UltravoxProcessor, pa
     writer.add_layer_norm_rms_eps(text.rms_norm_eps)
     writer.add_sampling_temp(0.0)  # llama.cpp samples at 0.8 otherwise
     add_vocabulary(writer, processor, text.vocab_size, ChatTokenizer(processor.chat).end_of_turn_id)
-    _add_llm_tensors(gguf, writer, model.language_model, architecture)
+    _add_llm_tensors(gguf, writer, model.language_model, architecture, model.config.needs_float32)
     _finish(writer)
 
 
@@ -150,9 +146,8 @@ def _write_encoder(gguf: Any, model: UltravoxModel, path: Path) -> None:
         stored_name = names.get_name(
             name if name.startswith("audio_tower") else f"audio.{name}", try_suffixes=(".weight", ".bias")
         )
-        _add_floats(
-            writer, stored_name, weight[:, None] if is_conv_bias else weight, is_conv_bias or "positions" in name
-        )
+        exact = is_conv_bias or "positions" in name or (model.config.needs_float32 and weight.ndim == 2)
+        _add_floats(writer, stored_name, weight[:, None] if is_conv_bias else weight, exact)
     _finish(writer)
 
 

@@ -17,12 +17,14 @@ from ultravox.model.audio.processor import UltravoxProcessor
 from ultravox.model.audio.waveforms import SAMPLE_RATE
 from ultravox.model.chat.messages import DEFAULT_PROMPT
 from ultravox.model.input_errors import InputError, first_line
+from ultravox.model.listening.hint_config import CARRIED_FOLDERS
 from ultravox.model.network.composite import UltravoxModel
 
 log = logging.getLogger(__name__)
 
 # An earlier export's weights, which a loader might take in place of the new ones.
 _REPLACED_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_REPLACED_FILES += [f"{name}/*" for name in CARRIED_FOLDERS.values()]
 
 
 @contextlib.contextmanager
@@ -66,9 +68,9 @@ def _probe(model: Any, processor: Any) -> torch.Tensor:
 
 def _check_upload(folder: Path, copy: Path, repo: str, loads: bool) -> None:
     # Files first, so that no code is run but what was just written.
-    for file in folder.iterdir():
-        if not (copy / file.name).is_file() or not filecmp.cmp(file, copy / file.name, shallow=False):
-            raise InputError(f"{file.name} in {repo} differs from what was sent. Do not use it; upload again.")
+    for name in (file.relative_to(folder) for file in folder.rglob("*") if file.is_file()):
+        if not (copy / name).is_file() or not filecmp.cmp(folder / name, copy / name, shallow=False):
+            raise InputError(f"{name} in {repo} differs from what was sent. Do not use it; upload again.")
     if loads:
         wanted = _probe(UltravoxModel.from_pretrained(folder), UltravoxProcessor.from_pretrained(folder))
         pipe = transformers.pipeline(model=str(copy), trust_remote_code=True, device="cpu")

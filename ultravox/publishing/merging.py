@@ -74,13 +74,13 @@ def merge(model: UltravoxModel, used_in: torch.dtype) -> float:
 def load_merged(sources: list[str], used_in: torch.dtype) -> tuple[UltravoxModel, float]:
     """Adapters are merged before the mean is taken, since a mean of products is not the product of the means.
 
-    The figure is `merge`'s, for the first source.
+    The figure is the largest of `merge`'s.
     """
     model = load_as_stored(sources[0])
     rounded_away = merge(model, used_in)
     for count, source in enumerate(sources[1:], start=2):
         other = load_as_stored(source)
-        merge(other, used_in)
+        rounded_away = max(rounded_away, merge(other, used_in))
         model.brought_names |= other.brought_names
         theirs = other.tensors_by_plain_name()
         for name, weight in model.named_parameters():

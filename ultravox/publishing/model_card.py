@@ -12,12 +12,13 @@ import yaml
 from ultravox.model.carried_code import OLDEST_TRANSFORMERS
 from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, parameters_by_name
 from ultravox.model.input_errors import InputError
-from ultravox.model.listening.needs import side_sources
 from ultravox.model.network.config import UltravoxConfig
 from ultravox.model.request import default_prompt
 from ultravox.model.weights.backbones import backbones_of
 from ultravox.model.weights.wandb_artifacts import local_source
 from ultravox.publishing.comparing import Comparison
+from ultravox.publishing.quantizing import keeps_the_model
+from ultravox.publishing.runtimes import dropped_steering
 from ultravox.publishing.serving_commands import request_command, server_command
 from ultravox.publishing.settings import ExportSettings
 from ultravox.runs.history import RESULTS_FILE
@@ -63,14 +64,27 @@ def _score_rows(file: Path) -> list[tuple[str, ...]]:
     return rows
 
 
-def render_card(settings: ExportSettings, config: UltravoxConfig, packing: Any, same_model: bool) -> str:
-    """`config` is the first model's as it was stored. With `same_model`, its run's scores hold for the export."""
-    run, recorded = Path(local_source(settings.model[0])), recorded_settings(settings.model[0])
+def card_scores(settings: ExportSettings, config: UltravoxConfig) -> list[tuple[str, ...]]:
+    """The run's own scores hold only for an export that computes and decodes as the run did."""
+    own = Path(local_source(settings.model[0])) / RESULTS_FILE
+    decodes_alike = settings.format != "gguf" and not dropped_steering(config, settings.format)
+    holds = decodes_alike and keeps_the_model(settings, config)
+    if not settings.results:
+        return _score_rows(own) if holds and own.is_file() else []
+    rows = _score_rows(given := Path(settings.results).expanduser())
+    if not holds and own.is_file() and own.read_bytes() == given.read_bytes():
+        raise InputError(f"{given} holds the run's scores, and this export answers differently. Leave out --results.")
+    return rows
+
+
+def render_card(
+    settings: ExportSettings, config: UltravoxConfig, packing: Any, scores: Any, comparison: Comparison | None
+) -> str:
+    """`config` is the first model's as it was stored."""
+    recorded, hints = recorded_settings(settings.model[0]), config.hint_config
     location = settings.push_to_hub or Path(settings.output_dir).expanduser().resolve().name
     keys = {*weight_keys(settings.model[0]), *_RUN_LENGTH_KEYS} - {"chat_template", "train_sets"}
     shown = {key: value for key, value in recorded.items() if key in keys}
-    own_results = run / RESULTS_FILE if same_model and (run / RESULTS_FILE).is_file() else None
-    results = Path(settings.results).expanduser() if settings.results else own_results
     sources = [backbone.source for backbone in backbones_of(config)]
     on_hub = [source if source and not Path(source).is_dir() else None for source in sources]
     header = {"library_name": "gguf" if settings.format == "gguf" else "transformers", "tags": ["ultravox"]}
@@ -88,10 +102,10 @@ def render_card(settings: ExportSettings, config: UltravoxConfig, packing: Any, 
         llm=llm,
         export=settings,
         packing=packing,
-        whisper=next((_cell(_without_folders(source)) for source in side_sources(config).values()), None),
+        whisper=hints and ("the Whisper stored here" if Path(hints.model).is_dir() else _cell(hints.model)),
         oldest_transformers=OLDEST_TRANSFORMERS,
         location=location,
-        server=server_command(settings.format, "." if settings.format == "gguf" else location),
+        server=server_command(settings.format, Path(location).name, config),
         request=request_command(),
         config=config,
         prompt=shlex.quote(default_prompt(config, 1).replace(AUDIO_PLACEHOLDER, "<__media__>").replace("```", "'''")),
@@ -100,10 +114,7 @@ def render_card(settings: ExportSettings, config: UltravoxConfig, packing: Any, 
         settings=yaml.safe_dump(_without_folders(shown), sort_keys=False, default_flow_style=None)
         if recorded
         else None,
-        scores=_score_rows(results) if results else [],
+        scores=scores,
+        dropped=dropped_steering(config, settings.format),
+        comparison=comparison,
     )
-
-
-def check_section(comparison: Comparison) -> str:
-    verdict = "passed" if comparison.passed else "**failed**"
-    return f"\n## Check\n\nThe export {verdict} its comparison with the model that it was made from: {comparison}\n"

@@ -41,7 +41,7 @@ def is_finished(settings: ExportSettings, config: UltravoxConfig) -> bool:
 def changes_weights(settings: ExportSettings, config: UltravoxConfig) -> bool:
     """Whether the export holds other numbers than its source does."""
     quantized = (config.text_model_quantization or settings.quantize) and not is_finished(settings, config)
-    return bool(quantized) or _changes(settings, config) or settings.format == "gguf"
+    return bool(quantized) or _changes(settings, config)
 
 
 def rounds_as_trained(trained: Quantization | None, packing: Quantization | None) -> bool:
@@ -67,7 +67,7 @@ def finish_weights(model: UltravoxModel, trained: Quantization | None, packing: 
             log.info("The LLM's %d-bit weights are written as floats. --quantize packs them.", trained["bits"])
         return
     if not as_trained:
-        log.warning("The model was not trained for this rounding, so score the export. See docs/quantization.md.")
+        log.info("The model was not trained for this rounding, so its run's scores do not hold for the export.")
     for name, layer in quantized_linears(llm).items():
         packed = IntLinear(layer, packing["bits"], packing["group_size"])
         integers, scales = round_to_integers(layer.weight.data, packing["bits"], packing["group_size"])

@@ -8,7 +8,9 @@ from typing import Any
 from ultravox.model.network.config import UltravoxConfig
 from ultravox.model.weights.lora_adapters import has_lora
 from ultravox.model.weights.quantized_layers import INTEGERS
+from ultravox.publishing.comparing import MOST_DIVERGENCE, Comparison
 from ultravox.publishing.quantizing import Quantization, rounds_as_trained
+from ultravox.publishing.runtimes import dropped_steering
 from ultravox.publishing.settings import ExportSettings
 from ultravox.runs.records import recorded_settings
 
@@ -25,8 +27,18 @@ def _training(recipe: str, start: str, recorded: dict[str, Any], folder: str, *f
     return [*words, "--output_dir", folder]
 
 
-def remedy(settings: ExportSettings, config: UltravoxConfig, packing: Quantization | None) -> str:
+def remedy(
+    settings: ExportSettings, config: UltravoxConfig, packing: Quantization | None, comparison: Comparison
+) -> str:
     """`config` is the first source's."""
+    if comparison.divergence <= MOST_DIVERGENCE:  # the weights are sound, so it failed for its steering
+        keys = dropped_steering(config, settings.format)
+        flags = [word for key in keys for word in (f"--{key}", "false" if key == "constrain" else "0")]
+        scoring = shlex.join(["ultravox", "evaluate", "--model", settings.model[0], *flags, "--eval_sets", "YOUR_DATA"])
+        return (
+            f"These replies depend on {' and '.join(keys)}, which neither vLLM nor llama.cpp applies. Use --format hf "
+            f"and `ultravox serve`, or first see how good the model is without that: `{scoring}`."
+        )
     own, sources = config.text_model_quantization, settings.model
     needs_padding = settings.format == "gguf" and not config.pad_audio_to_30s
     needs_qad = packing is not None and (needs_padding or len(sources) > 1 or not rounds_as_trained(own, packing))

@@ -6,11 +6,11 @@ from typing import Any
 
 from ultravox.model.audio.processor import UltravoxProcessor
 from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, DEFAULT_PROMPT, without_breaks
-from ultravox.model.request import default_prompt
+from ultravox.model.request import default_prompt, transcription_prompt
 
 _OPENING, _CLOSING = "{#- ultravox defaults -#}", "{#- end of the defaults #}"
 _EARLIER_PRELUDE = re.compile(f"{re.escape(_OPENING)}.*?{re.escape(_CLOSING)}", re.DOTALL)
-# What llama-server asks at /v1/audio/transcriptions.
+# What llama-server asks at /v1/audio/transcriptions. It adds " (language: xx)" if the request names one.
 _LLAMA_CPP_REQUEST = "Transcribe audio to text"
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
 # vLLM gives a clip as a part without text, once it sees a loop over `message["content"]`. llama.cpp gives it as a
@@ -33,6 +33,9 @@ _PRELUDE = """
       {%- set pieces = asked.text.split(marker) -%}
       {%- set words = pieces | join(" ") | trim -%}
       {%- set words = words.split() | join(" ") -%}
+      {%- if words.startswith(transcription_request ~ " (language: ") -%}
+        {%- set words = transcription_request -%}
+      {%- endif -%}
       {%- if "<|audio|>" in words -%}
         {%- set asked.text = pieces | join("") | replace("<|audio|>", clip) -%}
       {%- elif pieces | length > 1 and words in known_prompts -%}
@@ -81,9 +84,10 @@ def served_template(processor: UltravoxProcessor) -> str:
     """A clip with no words gets the trained prompt. So does one with that prompt's words, on whichever side."""
     config, template = processor.config, _EARLIER_PRELUDE.sub("", processor.tokenizer.get_chat_template())
     prompt = default_prompt(config, 1)
-    known = {_LLAMA_CPP_REQUEST: DEFAULT_PROMPT, _words(DEFAULT_PROMPT): DEFAULT_PROMPT}
+    known = {_LLAMA_CPP_REQUEST: transcription_prompt(config), _words(DEFAULT_PROMPT): DEFAULT_PROMPT}
     values = {
         "known_prompts": known | {"": prompt, _words(prompt): prompt},
+        "transcription_request": _LLAMA_CPP_REQUEST,
         "default_system_prompt": config.default_system_prompt,
         "default_tools": config.default_tools,
     }

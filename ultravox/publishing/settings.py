@@ -31,9 +31,11 @@ class ExportSettings:
     results: str | None = None
     """A results.json whose scores go on the model card. Unset: the run's own, if the export is that same model."""
     check_sets: Sequence[SetChoice] = structured()
-    """Audio on which changed weights are compared with the source's. Unset: the run's data, or the demo corpus."""
+    """Audio on which the export is compared with its source. Unset: the run's data, or the demo corpus."""
     check_samples: int = 8
     """How many rows that check uses. 0 turns it off."""
+    keep_failed: bool = False
+    """Write and upload an export that fails that check. Its card says that it failed."""
 
     @property
     def bits(self) -> int | None:

@@ -42,9 +42,9 @@ def has_native_bfloat16(device_type: str) -> bool:
     return device_type == "xla"
 
 
-def choose_dtype(wanted: str, device_type: str) -> torch.dtype:
+def choose_dtype(wanted: str, device_type: str, needs_float32: bool = False) -> torch.dtype:
     if (wanted := one_of("data_type", wanted, ("auto", "bfloat16", "float16", "float32"))) == "auto":
-        return torch.bfloat16 if has_native_bfloat16(device_type) else torch.float32
+        return torch.bfloat16 if has_native_bfloat16(device_type) and not needs_float32 else torch.float32
     return getattr(torch, wanted)
 
 

@@ -21,7 +21,7 @@ from ultravox.serving.reply_settings import ReplySettings
 def load_model(source: str, device: str, data_type: str) -> tuple[ModelRunner, UltravoxProcessor]:
     source, place = local_source(source), choose_device(device)
     processor = UltravoxProcessor.from_pretrained(source)
-    processor.config.dtype = choose_dtype(data_type, place)
+    processor.config.dtype = choose_dtype(data_type, place, processor.config.needs_float32)
     return load_runner(processor.config, source, torch.device(place)), processor
 
 

@@ -1,10 +1,10 @@
-from ultravox.model.input_errors import InputError
 import json
 
 import pytest
 
 from tests import runs, tiny_models
 from ultravox import UltravoxModel
+from ultravox.model.input_errors import InputError
 from ultravox.model.weights.lora_adapters import DEFAULT_TARGETS
 
 LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}

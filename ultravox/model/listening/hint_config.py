@@ -2,11 +2,29 @@
 
 import dataclasses
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from ultravox.model.input_errors import InputError
+from ultravox.model.input_errors import InputError, require
+from ultravox.model.weights.model_files import read_config_file
 
 HINT_FIELD = "{hint}"
+# The subfolders in which an export holds a Whisper or a rescorer that was a local folder. It names them as ./NAME.
+CARRIED_FOLDERS = {"model": "hint_whisper", "rescorer": "hint_rescorer"}
+
+
+def with_carried_folders(stored: dict[str, Any], source: str, **hub_options: Any) -> dict[str, Any]:
+    """The config.json of the model `source`, with each of those subfolders as an absolute path."""
+    hints = stored.get("hint_config") or {}
+    if not (carried := {key: name for key, name in CARRIED_FOLDERS.items() if hints.get(key) == f"./{name}"}):
+        return stored
+    folder = (Path(source) if Path(source).is_file() else read_config_file(source, "model", **hub_options)).parent
+    if not Path(source).exists():
+        subfolder = hub_options.pop("subfolder", "")
+        patterns = [Path(subfolder, name, "*").as_posix() for name in carried.values()]
+        hub = require("huggingface_hub", "A model on the Hub")
+        hub.snapshot_download(source, allow_patterns=patterns, **hub_options)
+    return stored | {"hint_config": hints | {key: str((folder / name).resolve()) for key, name in carried.items()}}
 
 
 @dataclass(frozen=True)

@@ -21,13 +21,6 @@ def side_modules(model: Any) -> list[nn.Module]:
     return [whisper.decoder if model.keeps_whispers_encoder else whisper, *rescorers]
 
 
-def side_sources(config: UltravoxConfig) -> dict[str, str]:
-    """The ids or folders that those load from, by their keys in config.json."""
-    hints = config.hint_config
-    named = {"hint_config.model": hints.model, "hint_config.rescorer": hints.rescorer} if hints else {}
-    return {key: source for key, source in named.items() if source}
-
-
 def check_runtime(config: UltravoxConfig, runtime: str, remedy: str) -> None:
     if config.hint_config:
         raise InputError(f"{runtime} cannot make the Whisper hints that this model reads. {remedy}")

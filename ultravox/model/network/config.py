@@ -9,7 +9,7 @@ import transformers
 from ultravox.model.carried_code import CODE_MODULE
 from ultravox.model.chat.messages import AUDIO_PLACEHOLDER
 from ultravox.model.input_errors import InputError
-from ultravox.model.listening.hint_config import HintConfig
+from ultravox.model.listening.hint_config import HintConfig, with_carried_folders
 from ultravox.model.network.encoders import FRAMES_PER_SECOND
 from ultravox.model.weights.model_files import read_backbone_config, read_config_file
 from ultravox.model.weights.stored_formats import declared_quantization, is_widened
@@ -79,6 +79,7 @@ class UltravoxConfig(transformers.PreTrainedConfig):
     loop_guard_tokens: int = 0
     ctc_guide: float = 0.0
     ctc_tokens: str | None = None  # the ids that CTC learnt, the blank first; as text, since a list takes a line each
+    needs_float32: bool = False  # whether 16 bits would round its merged adapters away
     vocab_size: int | None = None
     format_version: int | None = None
 
@@ -148,12 +149,14 @@ class UltravoxConfig(transformers.PreTrainedConfig):
             raise InputError(f"{file} is not valid JSON: {error}.") from error
         if stored.get("model_type") != cls.model_type:
             raise InputError(f"'{source}' is a '{stored.get('model_type')}' model, not an Ultravox checkpoint.")
+        stored = with_carried_folders(stored, local_source(source), **hub_options)
         return cls(**stored | {"hub_access": hub_options_of(hub_options, ACCESS_OPTIONS)})
 
     @classmethod
     def get_config_dict(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
         """`from_pretrained` comes through here, and would otherwise drop the options before the backbones are read."""
         stored, unused = super().get_config_dict(pretrained_model_name_or_path, **kwargs)
+        stored = with_carried_folders(stored, str(pretrained_model_name_or_path), **hub_options_of(kwargs))
         return stored | {"hub_access": hub_options_of(kwargs, ACCESS_OPTIONS)}, unused
 
     def to_dict(self) -> dict[str, Any]:

@@ -26,8 +26,9 @@ from ultravox.engine.kernels.compile_policy import Work, choose_compiling
 from ultravox.evaluation.metrics.judge import with_judge
 from ultravox.evaluation.scoring import check_scoring
 from ultravox.model.input_errors import InputError, require
+from ultravox.model.network.config import UltravoxConfig
 from ultravox.model.network.encoders import FRAMES_PER_SECOND
-from ultravox.model.weights.model_files import current_revision
+from ultravox.model.weights.model_files import current_revision, portable_id
 from ultravox.runtime.hardware import choose_device, choose_dtype, tune_allocator
 from ultravox.runtime.ranks import Ranks, join_ranks
 from ultravox.training.batching.batches import Collator
@@ -155,7 +156,8 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
     augmentations = read_augmentations(settings.train_augmentations, "train_augmentations")
     read_augmentations(settings.eval_augmentations, "eval_augmentations")
 
-    dtype = choose_dtype(settings.data_type, ranks.device.type)
+    start = settings.model_load_dir and UltravoxConfig.read(portable_id(settings.model_load_dir))
+    dtype = choose_dtype(settings.data_type, ranks.device.type, bool(start and start.needs_float32))
     settings.data_type = str(dtype).removeprefix("torch.")
     setup = set_up_model(settings, dtype)
     eval_sets = with_judge(eval_sets, settings.eval_judge)
