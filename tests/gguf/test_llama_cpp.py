@@ -67,12 +67,15 @@ def test_llama_server_is_greedy_and_gives_a_bare_clip_the_models_defaults(rows, 
     with printed_server(log, "--threads", "1") as (address, _):
         assert httpx.get(f"{address}/props").json()["default_generation_settings"]["params"]["temperature"] == 0
         reply = httpx.post(f"{address}/apply-template", json={"messages": [{"role": "user", "content": [clip]}]})
+        soundfile.write(tmp_path / "speech.wav", noise(8000), 16000)
+        upload = {"file": (tmp_path / "speech.wav").read_bytes()}
+        assert "cannot transcribe" in httpx.post(f"{address}/v1/audio/transcriptions", files=upload).text
     wanted = prompt_here(UltravoxProcessor.from_pretrained(run), audio=SILENCE)
     assert re.sub("<__media_.*?>", "<|audio|>", reply.json()["prompt"]) == wanted
 
 
 def test_llama_servers_transcription_route_gives_the_trained_prompt_in_any_language(rows, tmp_path, log):
-    run = model_with_defaults(tmp_path / "run", rows, text_model=tiny_models.llm())
+    run = runs.train(tmp_path / "run", rows, do_train=False)
     exported(tmp_path / "gguf", run, format="gguf", check_samples=0)
     soundfile.write(tmp_path / "speech.wav", noise(8000), 16000)
     wav = (tmp_path / "speech.wav").read_bytes()

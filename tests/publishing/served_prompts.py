@@ -5,6 +5,7 @@ import numpy as np
 from tests import runs
 from tests.chat_templates import NO_TOOLS_TEMPLATE, TOOLS
 from ultravox import UltravoxProcessor
+from ultravox.model.network.config import REPLY
 from ultravox.model.pipeline import read_request
 from ultravox.model.request import with_defaults
 
@@ -17,6 +18,7 @@ def model_with_defaults(folder, rows, **keys):
     processor = UltravoxProcessor.from_pretrained(run)
     processor.chat.adopt_tool_template()
     processor.config.update({"default_prompt": PROMPT, "default_system_prompt": SYSTEM, "default_tools": TOOLS})
+    processor.config.task = REPLY
     processor.save_pretrained(run)
     processor.config.save_pretrained(run)
     return run

@@ -2,6 +2,7 @@
 
 import shutil
 
+import jinja2
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,6 +12,7 @@ from tests.exports import exported
 from tests.publishing.served_prompts import PROMPT, SILENCE, here, model_with_defaults
 from ultravox import UltravoxConfig, UltravoxProcessor
 from ultravox.model.chat.messages import DEFAULT_PROMPT, read_messages
+from ultravox.model.network.config import REPLY, TRANSCRIPT
 from ultravox.publishing.served_template import llama_cpp_template, served_template
 
 MARKER = "<__media_0i3emGdM__>"
@@ -48,8 +50,6 @@ def there(processor, template, messages, tools=None):
         ([CLIP, text("go left\n")], PROMPT),
         ([text("go left"), CLIP], PROMPT),
         ([CLIP, text(DEFAULT_PROMPT.removesuffix("<|audio|>"))], DEFAULT_PROMPT),
-        ([text("Transcribe audio to text"), CLIP], DEFAULT_PROMPT),
-        ([text("Transcribe audio to text (language: en)"), CLIP], DEFAULT_PROMPT),
         ([text("up "), CLIP, text(" down")], "up <|audio|> down"),
         ([CLIP, text("up <|audio|> down")], "up <|audio|> down"),
         ([text("go left")], "go left"),
@@ -72,12 +72,18 @@ def test_a_request_overrides_each_default_and_keeps_its_calls(system, tools, pro
 
 
 @pytest.mark.parametrize("language", ["", " (language: de)"])
-def test_llama_servers_transcription_route_gets_a_transcribers_own_prompt(language, run):
+@pytest.mark.parametrize(("task", "prompt"), [(TRANSCRIPT, PROMPT), (REPLY, DEFAULT_PROMPT)])
+def test_llama_servers_transcription_route_asks_as_our_own_does(language, task, prompt, run):
     processor = UltravoxProcessor.from_pretrained(run)
-    processor.config.default_tools = None
+    processor.config.update({"task": task, "default_tools": None})
     asked = {"role": "user", "content": f"Transcribe audio to text{language}{MARKER}"}
-    wanted = here(processor, prompt=PROMPT, audio=SILENCE).replace("<|audio|>", MARKER)
+    wanted = here(processor, prompt=prompt, audio=SILENCE).replace("<|audio|>", MARKER)
     assert there(processor, llama_cpp_template(processor), [asked]) == wanted
+
+
+def test_that_route_is_refused_by_a_model_that_only_makes_calls(processor):
+    with pytest.raises(jinja2.TemplateError, match="cannot transcribe"):
+        there(processor, llama_cpp_template(processor), [user(text("Transcribe audio to text"), CLIP)])
 
 
 def test_llama_servers_own_choice_to_think_does_not_override_training(run):

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,10 @@ from ultravox.runtime.hardware import has_native_bfloat16
 log = logging.getLogger(__name__)
 
 _LLAMA_CPP_SAMPLES = 30 * SAMPLE_RATE  # it pads each clip to this
+
+
+def _padded(clip: Any) -> np.ndarray:
+    return np.pad(clip, (0, _LLAMA_CPP_SAMPLES - len(clip)))
 
 
 def _quick(model: UltravoxModel) -> UltravoxModel:
@@ -60,10 +65,7 @@ class SelfCheck:
             if weight.is_floating_point() and weight.ndim > 1:
                 weight.data = weight.data.to(loaded_dtype(model.config, "gguf")).to(weight.dtype)
         widen(model)
-        requests = [
-            replace(one, waveforms=[np.pad(clip, (0, _LLAMA_CPP_SAMPLES - len(clip))) for clip in one.waveforms])
-            for one in self.clips.requests
-        ]
+        requests = [replace(one, waveforms=list(map(_padded, one.waveforms))) for one in self.clips.requests]
         return Asker(model, processor, requests, steered=False).compare_with(self.source, self.lacks_steering)
 
 

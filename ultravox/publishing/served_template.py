@@ -33,7 +33,10 @@ _PRELUDE = """
       {%- set pieces = asked.text.split(marker) -%}
       {%- set words = pieces | join(" ") | trim -%}
       {%- set words = words.split() | join(" ") -%}
-      {%- if words.startswith(transcription_request ~ " (language: ") -%}
+      {%- if words == transcription_request or words.startswith(transcription_request ~ " (language: ") -%}
+        {%- if only_calls -%}
+          {{- raise_exception("This model was trained to call tools, and cannot transcribe.") -}}
+        {%- endif -%}
         {%- set words = transcription_request -%}
       {%- endif -%}
       {%- if "<|audio|>" in words -%}
@@ -88,6 +91,7 @@ def served_template(processor: UltravoxProcessor) -> str:
     values = {
         "known_prompts": known | {"": prompt, _words(prompt): prompt},
         "transcription_request": _LLAMA_CPP_REQUEST,
+        "only_calls": bool(config.default_tools) and not config.transcribes,
         "default_system_prompt": config.default_system_prompt,
         "default_tools": config.default_tools,
     }

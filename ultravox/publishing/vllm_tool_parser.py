@@ -49,7 +49,7 @@ class UltravoxToolParser(parsing.ToolParser):
     def extract_tool_calls_streaming(
         self, _before: str, text: str, _new: str, _ids_before: Any, _ids: Any, _new_ids: Any, request: Any
     ) -> Any:
-        ids, calls = _reader().chat.encode(text), []
+        ids, calls = _reader().chat.encode(text), list[dict[str, Any]]()
         if ids and ids[-1] in _STOP_IDS:
             words, calls = self._read(ids, request)
         else:
