@@ -1,6 +1,7 @@
 """A model gets no clip that is longer than it learnt from: a transcript is made in pieces, through every door."""
 
 import json
+import shutil
 import threading
 import tracemalloc
 
@@ -86,6 +87,7 @@ def test_pieces_add_up_to_the_clip_and_do_not_depend_on_how_it_is_read(samples, 
 
 def test_a_model_with_no_record_gets_short_pieces():
     limits = ClipLimits.of(UltravoxConfig())
+    assert limits.answered == 32
     assert len(list(limits.in_pieces(noise(16 * RATE)))) == 1
     assert max(map(len, limits.in_pieces(noise(120 * RATE)))) <= 10 * RATE
 
@@ -128,10 +130,17 @@ def test_ten_times_the_length_is_read_in_the_same_memory(pipeline, tmp_path):
 
 
 def test_any_other_reply_to_too_long_a_clip_is_refused(pipeline, server):
-    with pytest.raises(InputError, match="up to 32 s at once"):
-        pipeline({"audio": noise(33 * RATE), "prompt": "Answer: <|audio|>"})
+    with pytest.raises(InputError, match=r"up to 2\.5 s at once"):
+        pipeline({"audio": noise(3 * RATE), "prompt": "Transcribe this: <|audio|>"})
     with pytest.raises(openai.BadRequestError, match="max_clip_secs"):
         server.ask(user("Answer: ", audio(wav(noise(33 * RATE)))))
+
+
+def test_an_llm_that_was_tuned_to_answer_is_not_passed_off_as_a_transcriber(model, tmp_path):
+    config = json.loads((file := shutil.copytree(model, tmp_path / "model") / "config.json").read_text())
+    file.write_text(json.dumps(config | {"task": "reply"}))
+    with serving(file.parent) as server, pytest.raises(openai.BadRequestError, match="not_a_transcriber"):
+        server.client.audio.transcriptions.create(model="any", file=("a.wav", wav(recording(SAID[:1]))))
 
 
 def test_a_transcript_never_depends_on_earlier_turns(pipeline, server):
@@ -170,7 +179,7 @@ def test_a_short_request_waits_for_little_of_a_long_one_which_shows_as_load(serv
 
 def test_many_short_clips_are_heard_a_few_at_a_time(server):
     tower, columns = server.responder.runner.model.audio_tower, []
-    clips = [audio(wav(noise(5 * RATE, seed))) for seed in range(20)]
+    clips = [audio(wav(noise(2 * RATE, seed))) for seed in range(60)]
     with tower.conv1.register_forward_hook(lambda _, inputs, __: columns.append(inputs[0].shape[2])):
         server.ask(user("Answer: ", *clips), max_tokens=1)
     assert len(columns) == 4 and max(columns) < 3500

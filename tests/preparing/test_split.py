@@ -59,13 +59,13 @@ def test_links_through_other_rows_count_and_the_log_names_them(seed, tmp_path, l
 
 def test_speakers_who_all_read_the_same_sentences_are_refused_until_one_is_chosen(tmp_path, log):
     recorded(tmp_path, 25)
-    rows = [{"audio": f"{n}.wav", "text": f"go {n % 5}", "speaker": n // 5} for n in range(25)]
+    rows = [{"audio": f"{n}.wav", "text": f"go {n % 5}", "client_id": n // 5} for n in range(25)]
     keys = {"input": write_rows(tmp_path / "rows.jsonl", rows)}
     with pytest.raises(InputError, match=r"1 group\(s\) cannot fill.*--group_by speaker, text"):
         api.split(**keys, output=tmp_path / "speaker")
     for column in ("speaker", "text", "audio"):
         folder = api.split(**keys, output=tmp_path / column, group_by=column)
-        assert {len(own) for own in homes(folder, column).values()} == {1}
+        assert {len(own) for own in homes(folder, column.replace("speaker", "client_id")).values()} == {1}
     assert "5 sentence(s) are in more than one split" in log.text
 
 

@@ -2,24 +2,20 @@
 
 import functools
 import hashlib
-import io
 import os
-import re
 from dataclasses import dataclass
 
 import numpy as np
 
 from ultravox.model.audio.audio_files import (
     TELEPHONE_FORMATS,
-    AudioFile,
     check_header,
     describe,
     known_seconds,
     open_track,
-    signature,
 )
 from ultravox.model.audio.waveforms import SAMPLE_RATE, read_audio
-from ultravox.model.input_errors import InputError, require
+from ultravox.model.input_errors import InputError
 
 AUDIO_SUFFIXES = (
     *(".wav", ".w64", ".flac", ".aif", ".aiff", ".aifc", ".au", ".snd", ".caf", ".sph", ".nist", ".wv", ".ape"),
@@ -28,22 +24,6 @@ AUDIO_SUFFIXES = (
 )
 # One frame of an encoder's features.
 _SHORTEST_SAMPLES = SAMPLE_RATE // 100
-
-
-def refuse_truncated(file: AudioFile) -> None:
-    """FFmpeg reads a WAV or Ogg file that was cut short as if it were whole. libsndfile notes the cut in its log."""
-    soundfile = require("soundfile", "Checking audio files")
-    try:
-        if signature(file) not in (b"RIFF", b"RIFX", b"OggS"):
-            return
-        notes = soundfile.info(io.BytesIO(file) if isinstance(file, bytes) else os.fsencode(file)).extra_info
-    except (OSError, soundfile.LibsndfileError):
-        return  # FFmpeg knows more codecs, and names any damage
-    sizes = re.search(r"RIF[FX] : (\d+) \(should be (\d+)\)", notes)
-    # A writer that could not seek back leaves a huge length, and some miscount the header.
-    is_short = sizes and int(sizes[2]) + 64 < int(sizes[1]) < 0x7FFF0000
-    if is_short or ("lacks an end-of-stream bit" in notes and "Junk after the last page" in notes):
-        raise InputError(f"{describe(file)} is truncated.")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -61,7 +41,6 @@ class Clip:
     track: int | None = None
 
     def read(self, max_seconds: float) -> np.ndarray:
-        refuse_truncated(self.file)
         samples = read_audio(self.file, self.start, self.end, self.channel, max_seconds, self.track)
         if len(samples) < _SHORTEST_SAMPLES:
             raise InputError(f"{describe(self.file)} gives a clip of under 10 ms, which is too short to hear.")
@@ -75,7 +54,6 @@ class Clip:
 
     def check_header(self, max_seconds: float) -> None:
         """Raises InputError for what can be known to be wrong with nothing decoded."""
-        refuse_truncated(self.file)
         with open_track(self.file, self.track) as stream:
             check_header(stream, self.file, (self.start, self.end), self.channel, max_seconds)
 

@@ -9,7 +9,7 @@ import numpy as np
 from ultravox.model.audio.pauses import cut_at_pauses
 from ultravox.model.audio.waveforms import SAMPLE_RATE
 from ultravox.model.input_errors import InputError
-from ultravox.model.network.config import UltravoxConfig
+from ultravox.model.network.config import TRANSCRIPT, UltravoxConfig
 
 # A clip's samples, or a function that gives them in blocks, so that a long recording is never held whole.
 Audio = np.ndarray | Callable[[], Iterable[np.ndarray]]
@@ -47,7 +47,10 @@ class ClipLimits:
         longest = config.longest_clip_secs or _UNRECORDED_LONGEST
         learnt = min(max(longest, _SHORTEST_PIECE), _LONGEST_PIECE)
         piece = learnt if config.longest_clip_secs else _UNRECORDED_PIECE
-        return cls(_SLACK * learnt, piece, max(2 * longest, _LEAST_TO_ANSWER))
+        # A model that has learnt only to transcribe will do that, however it is asked.
+        only_transcribes = config.task == TRANSCRIPT and config.longest_clip_secs
+        answered = _SLACK * max(longest, learnt) if only_transcribes else max(2 * longest, _LEAST_TO_ANSWER)
+        return cls(_SLACK * learnt, piece, answered)
 
     def at_once(self, audio: Audio) -> np.ndarray:
         blocks, samples = [], 0

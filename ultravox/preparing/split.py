@@ -53,9 +53,9 @@ def _traits(row: Row, values: Values, group_by: str | None) -> list[Trait]:
     traits += [(kind, cell(name)) for kind, names in _COLUMNS.items() for name in names]
     traits += [(SENTENCE, sentence) for sentence in _sentences(values)]
     if group_by and group_by not in (RECORDING, SENTENCE):
-        if not cell(group_by):
+        if not (value := next(filter(None, map(cell, _COLUMNS.get(group_by, [group_by]))), None)):
             raise InputError(f"The row has no '{group_by}'. Its columns are: {', '.join(columns)}.")
-        traits.insert(0, (group_by, cell(group_by)))
+        traits.insert(0, (group_by, value))
     return [(kind, value) for kind, value in traits if value]
 
 

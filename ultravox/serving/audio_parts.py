@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ultravox.data.clips import refuse_truncated
 from ultravox.model.audio.waveforms import BLOCK_SECONDS, SAMPLE_RATE, stream_audio
 from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, Message, check_placeholders, read_message
 from ultravox.model.input_errors import InputError
@@ -81,7 +80,6 @@ def as_audio(uploads: list[Upload], max_seconds: float) -> list[Audio]:
     def blocks(upload: Upload) -> Iterator[np.ndarray]:
         nonlocal left
         try:
-            refuse_truncated(upload.file)
             for block in stream_audio(upload.file, max_seconds=max(left, 0), piece_seconds=BLOCK_SECONDS):
                 left -= len(block) / SAMPLE_RATE
                 yield block

@@ -118,9 +118,12 @@ class Intake:
         )
         has_whisper = options.with_defaults(config).hints
         from_whisper = bool(has_whisper and not places and not config.transcribes)
-        if config.default_tools and not (config.transcribes or from_whisper or places):
+        # An LLM that is as it was published can still be asked for a transcript. A tuned one has unlearnt that.
+        is_tuned = any(name.startswith("language_model") for name in self._preparer.model.brought_names)
+        if (config.default_tools or is_tuned) and not (config.transcribes or from_whisper or places):
+            message = "This model was trained to call tools or to answer, and has no hints to transcribe by."
             raise Refusal(
-                "This model was trained to call tools, and has no hints to transcribe by.", "not_a_transcriber"
+                f"{message} To ask it all the same, give a prompt with {AUDIO_PLACEHOLDER}.", "not_a_transcriber"
             )
         if from_whisper and form.include:
             raise Refusal("This model's transcripts are Whisper's own, which have no logprobs.", param="include")

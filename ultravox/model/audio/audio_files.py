@@ -23,6 +23,7 @@ BARE_SAMPLE_SUFFIXES = (".raw", ".pcm")
 _TELEPHONE_RATE = 8000
 _SIGNATURES = (b"RIFF", b".snd", b"NIST")
 _MAX_END_TAG_BYTES = 512
+_MAX_OGG_PAGE_BYTES = 65_307
 # No recording lasts four months, and FFmpeg's clock overflows some way past that.
 _LATEST_SECONDS = 1e7
 
@@ -145,12 +146,27 @@ def check_length(file: AudioFile, seconds: float, max_seconds: float) -> None:
         raise InputError(f"{describe(file)} is too long: the limit is {max_seconds:g} s (max_audio_duration_secs).")
 
 
+def _is_truncated(file: AudioFile) -> bool:
+    """FFmpeg reads a WAV or Ogg file that was cut short as if it were whole, so only its own framing tells."""
+    with _bytes_of(file) as stream:
+        head, size = stream.read(8), stream.seek(0, os.SEEK_END)
+        if head[:4] in (b"RIFF", b"RIFX"):
+            # A writer that could not seek back leaves a huge length, and some miscount the header.
+            return size + 64 < int.from_bytes(head[4:], "little" if head[:4] == b"RIFF" else "big") < 0x7FFF0000
+        stream.seek(max(size - _MAX_OGG_PAGE_BYTES, 0) if head[:4] == b"OggS" else size)
+        _, found, page = stream.read().rpartition(b"OggS\0")
+    # After its signature, a page has 21 more bytes of header, a count of segments, and their sizes.
+    return bool(found) and (len(page) < 22 or len(page) < 22 + page[21] + sum(page[22 : 22 + page[21]]))
+
+
 def check_header(
     stream: Any, file: AudioFile, span: tuple[float, float | None], channel: int | None, max_seconds: float
 ) -> None:
     (start, end), channels = span, stream.channels
     if channel is not None and not 0 <= channel < channels:
         raise InputError(f"{describe(file)} has no channel {channel:g}: it has {channels}, counted from 0.")
+    if _is_truncated(file):
+        raise InputError(f"{describe(file)} is truncated.")
     if start > _LATEST_SECONDS:
         raise InputError(f"{describe(file)} ends before the segment from {start:g} s starts.")
     if max_seconds < float("inf"):

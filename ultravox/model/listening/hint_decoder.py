@@ -26,6 +26,9 @@ from ultravox.model.weights.model_files import check_revision, hub_revision
 # A clip has no speech if Whisper says so, and is unsure of the words that it wrote. Its own limits, 0.6 and -1, are for
 # 30 s: on short clips whisper-base gives noise 0.36 to 0.77, and speech in loud noise under 0.15.
 _NO_SPEECH_CHANCE, _SURE_LOG_CHANCE = 0.3, -0.7
+# Some Whispers, such as large-v3-turbo, never say so: their chance of it stays below this. In noise they are unsure of
+# the language, too.
+_NEVER_NO_SPEECH, _UNSURE_LANGUAGE_CHANCE = 1e-6, 0.35
 # A rival transcript is about as long as the greedy one, and Whisper finds it nearly as likely as the best.
 _RIVAL_CHARACTERS, _RIVAL_LOG_CHANCE = 10, 3.0
 # In choosing among them, beside Whisper's log chance. The method is in docs/hints.md.
@@ -152,24 +155,25 @@ class HintDecoder:
     def check(self, cue: Cue) -> None:
         _check_languages(self.settings, cue.languages, "This model's Whisper")
 
-    def _first_look(self, reading: _Reading, cues: Sequence[Cue]) -> tuple[list[list[int]], list[float]]:
-        """The control tokens that begin each transcript, and each chunk's chance of holding no speech.
+    def _first_look(self, reading: _Reading, cues: Sequence[Cue]) -> list[tuple[list[int], float, float]]:
+        """Each chunk's first control tokens, its chance of no speech, and that of its likeliest language.
 
-        Both are judged with no earlier text, which would make Whisper expect speech.
+        All are judged with no earlier text, which would make Whisper expect speech.
         """
         settings, rows, device = self.settings, len(reading.frames), self.decoder.device
         first, last = settings.decoder_start_token_id, settings.no_timestamps_token_id
         scores = reading.scores(reading.read(torch.full((rows, 1), first, device=device))[:, 0])
         reading.restart()
-        no_speech = scores.softmax(1)[:, last - 1].tolist()
-        if not getattr(settings, "is_multilingual", False):
-            return [[first, last]] * rows, no_speech
-        languages = []
-        for cue, own in zip(cues, scores.cpu(), strict=True):
-            codes = cue.languages or filter(None, [settings.language])
-            ids = [settings.lang_to_id[f"<|{code}|>"] for code in codes] or list(settings.lang_to_id.values())
-            languages.append(ids[own[ids].argmax()])
-        return [[first, language, settings.task_to_id["transcribe"], last] for language in languages], no_speech
+        looks = []
+        for cue, chances in zip(cues, scores.softmax(1).cpu(), strict=True):
+            start, language_chance = [first, last], 1.0
+            if getattr(settings, "is_multilingual", False):
+                known, codes = list(settings.lang_to_id.values()), cue.languages or filter(None, [settings.language])
+                ids = [settings.lang_to_id[f"<|{code}|>"] for code in codes] or known
+                start[1:1] = ids[chances[ids].argmax()], settings.task_to_id["transcribe"]
+                language_chance = chances[known].max().item()
+            looks.append((start, chances[last - 1].item(), language_chance))
+        return looks
 
     def _earlier_text(self, cue: Cue) -> list[int]:
         """Whisper takes the context and the terms for what was said before, and so spells words the same way."""
@@ -224,8 +228,8 @@ class HintDecoder:
         if not frames:
             return []
         reading = _Reading(self.decoder, frames)
-        starts, no_speech = self._first_look(reading, cues)
-        prompts = [self._earlier_text(cue) + start for cue, start in zip(cues, starts, strict=True)]
+        looks = self._first_look(reading, cues)
+        prompts = [self._earlier_text(cue) + start for cue, (start, _, _) in zip(cues, looks, strict=True)]
         ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], True, -1, padding_side="left")
         states = reading.read(ids.to(self.decoder.device))
         # Whisper has room for about 15 tokens a second. A short chunk is allowed twice that.
@@ -233,12 +237,15 @@ class HintDecoder:
         sizes = zip(prompts, frames, strict=True)
         room = [min(longest - len(prompt), 2 * longest * len(chunk) // whole + 1) for prompt, chunk in sizes]
         hints = []
-        for search, prompt, chance in zip(self._search(reading, states[:, -1:], room), prompts, no_speech, strict=True):
+        searches = self._search(reading, states[:, -1:], room)
+        for search, prompt, (_, no_speech, language_chance) in zip(searches, prompts, looks, strict=True):
             greedy: Any = search.greedy
             text, earlier = (self._text(ids) for ids in (greedy.tokens, prompt))
             # In noise, Whisper may read its earlier text back, and be sure of it.
             is_doubtful = greedy.log_chance / (len(greedy.tokens) + 1) < _SURE_LOG_CHANCE or text.strip(".,") in earlier
-            is_empty = chance > _NO_SPEECH_CHANCE and is_doubtful
+            # A Whisper that never says so loops on short speech, and not on noise.
+            is_lost = no_speech < _NEVER_NO_SPEECH and language_chance < _UNSURE_LANGUAGE_CHANCE
+            is_empty = is_doubtful and (no_speech > _NO_SPEECH_CHANCE or (is_lost and greedy.log_chance > -torch.inf))
             hints.append("" if is_empty else self._best(greedy, search.rivals, earlier))
         return hints
 
