@@ -26,7 +26,7 @@ def broken_manifest(folder, count):
         "is empty": {"audio": "empty.wav"},
         "limit is 5 s": {"audio": "long.flac"},
         "no text": {"text": " "},
-        "LLM takes": {"text": "go " * 3000},
+        "6026 tokens": {"text": "go " * 3000},
         "no channel 1": {"channel": 1},
         "ends before": {"start": 30, "end": 31},
         "not valid JSON": None,

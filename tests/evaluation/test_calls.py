@@ -19,6 +19,7 @@ from tests.chat_templates import NO_TOOLS_TEMPLATE, RESULT, TOOLS, calls, calls_
 from tests.data.opened import conversations_in
 from tests.evaluation.scores import predicted
 from tests.exports import exported
+from tests.pipeline_prompts import prepared_by
 from tests.recordings import noise, speech, write_rows
 from ultravox import UltravoxConfig, infer
 from ultravox.data.conversations import read_conversation
@@ -176,7 +177,7 @@ def test_the_pipeline_needs_only_audio_and_gives_text_by_default(pipe, call_rows
     assert pipe(call_rows[1]["audio"], max_new_tokens=12, return_message=True)["finish_reason"] == "length"
     assert pipe(call_rows[0]["audio"], num_beams=2) == "@walk to: up"
     bare = {"audio": call_rows[0]["audio"], "tools": [], "turns": [SYSTEM | {"content": ""}]}
-    assert pipe.processor.tokenizer.decode(pipe.preprocess([bare])["input_ids"][0]).startswith("<|im_start|>user\ngo ")
+    assert prepared_by(pipe, bare).prompt.text.startswith("<|im_start|>user\ngo ")
 
 
 def test_the_pipeline_builds_the_prompt_that_evaluate_does(pipe, call_rows, tmp_path):
@@ -187,8 +188,8 @@ def test_the_pipeline_builds_the_prompt_that_evaluate_does(pipe, call_rows, tmp_
     conversation = read_conversation(data_set.row(0).record, data_set.entry)
     wanted = pipe.processor.chat.render(conversation.turns, conversation.tools)
     assert "Tools:\n@halt\n\nyes" in wanted and "\ngo <|audio|>" in wanted and "\n@walk to: up<" in wanted
-    given = pipe.preprocess([{"audio": clip, "turns": turns, "tools": TOOLS[1:]}])["input_ids"]
-    assert given.tolist() == pipe.processor(wanted, [clip])["input_ids"].tolist()
+    given = prepared_by(pipe, {"audio": clip, "turns": turns, "tools": TOOLS[1:]}).marks
+    assert [2 if token < 0 else token for token in given] == pipe.processor(wanted, [clip])["input_ids"][0].tolist()
 
 
 def test_an_export_without_this_package_makes_evaluates_calls_constrained_or_not(model, call_rows, tmp_path):

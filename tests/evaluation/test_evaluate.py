@@ -23,8 +23,9 @@ def test_predictions_are_the_same_and_in_order_in_any_batch_and_under_fsdp(overf
     rows = spoken_rows(tmp_path, 6)
     rows += [{"audio": "absent.wav", "text": "go"}, {"prompt": "go", "response": "Up <|audio|>"}]
     manifest, layouts = write_rows(tmp_path / "rows.jsonl", rows), {"one": [1], "all": [16], "fsdp": [3, "--use_fsdp"]}
+    common = "--eval_references", "llm", "--max_skipped_share", 0.2
     found = [
-        predicted(overfitted[0], manifest, tmp_path / name, "--eval_references", "llm", "--eval_batch_size", *flags)
+        predicted(overfitted[0], manifest, tmp_path / name, *common, "--eval_batch_size", *flags)
         for name, flags in layouts.items()
     ]
     assert found[0] == found[1] == found[2]

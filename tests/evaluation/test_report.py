@@ -18,7 +18,8 @@ def report(overfitted, tmp_path_factory):
     rows[2]["prompt"] = "up <|audio|> " + "x" * 150
     rows.append({"audio": "<b>absent.wav", "text": "go"})
     rows[2]["hot_words"] = ["left"]
-    predicted(overfitted[0], write_rows(folder / "<i>rows.jsonl", rows), folder, "--group_by", "text")
+    manifest = write_rows(folder / "<i>rows.jsonl", rows)
+    predicted(overfitted[0], manifest, folder, "--group_by", "text", "--max_skipped_share", 0.2)
     return folder / "report.html", rows
 
 

@@ -9,6 +9,7 @@ import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests import runs, tiny_models
+from tests.pipeline_prompts import prepared_by
 from tests.recordings import read_rows, write_rows
 from ultravox.model.input_errors import InputError
 from ultravox.runtime.ranks import Ranks
@@ -28,7 +29,8 @@ def test_overfitted_clips_decode_exactly_and_stop(overfitted):
     folder, manifest = overfitted
     pipe = transformers.pipeline(model=str(folder), trust_remote_code=True)
     for row in read_rows(manifest):
-        inputs = pipe.preprocess([manifest.replace("rows.jsonl", row["audio"])])
+        prompt = prepared_by(pipe, clip := manifest.replace("rows.jsonl", row["audio"])).prompt
+        inputs = pipe.processor(prompt.text, [clip])
         reply = pipe.model.generate(**inputs, max_new_tokens=30)[0, inputs["input_ids"].shape[1] :]
         assert pipe.processor.tokenizer.decode(reply) == row["text"] + "<|im_end|>"
 
@@ -46,9 +48,9 @@ def test_the_prompt_in_training_is_the_pipelines(rows, tmp_path):
     pipe = transformers.pipeline(model=str(runs.train(tmp_path, rows, **options)), trust_remote_code=True)
     prepared = prepare(runs.settings(runs.flags(tmp_path, rows, **options)), Ranks(torch.device("cpu")))
     trained = prepared.maker.example(prepared.mix.sets[0].row(3)).student
-    served = pipe.preprocess([rows.replace("rows.jsonl", "3.wav")])["input_ids"][0].tolist()
-    assert [2 if token < 0 else token for token in trained.ids[: trained.targets[0]]] == served
-    assert pipe.processor.tokenizer.decode(served).startswith("calmFalse")
+    served = prepared_by(pipe, rows.replace("rows.jsonl", "3.wav"))
+    assert list(trained.ids[: trained.targets[0]]) == list(served.ids)
+    assert served.prompt.text.startswith("calmFalse")
 
 
 def test_every_requested_adapter_exists_and_changes(rows, tmp_path):

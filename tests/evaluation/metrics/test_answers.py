@@ -111,7 +111,7 @@ def test_agreement_asks_the_llm_by_itself_and_skips_rows_with_no_transcript(over
     rows[1]["text"] = rows[2]["text"]  # so the LLM reads what the model does not hear
     rows += [{"audio": rows[0]["audio"], "response": "go"}, {"prompt": "go", "response": "up"}]
     entry = {"name": "asked", "path": write_rows(tmp_path / "rows.jsonl", rows), "eval_config": {"metric": "agreement"}}
-    found = predicted(overfitted[0], "asked", tmp_path, "--data_sets", json.dumps(entry))
+    found = predicted(overfitted[0], "asked", tmp_path, "--data_sets", json.dumps(entry), "--max_skipped_share", 0.2)
     results = json.loads((tmp_path / "results.json").read_text())["asked"]
     assert (results["samples"], results["skipped"], results["references"]["llm"]["agreement"]) == (4, 1, 1)
     assert 0 < results["agreement"] == sum(row["llm"] == row["prediction"] for row in found) / 4 < 1

@@ -10,9 +10,10 @@ import transformers
 
 from tests import runs, tiny_models
 from tests.demo_speech import CORPUS, WHISPER, samples
-from tests.recordings import noise, read_rows, write_rows
+from tests.recordings import noise, read_rows, spoken_rows, write_rows
 from ultravox import UltravoxModel, UltravoxProcessor
 from ultravox.model.input_errors import InputError
+from ultravox.model.listening.hint_config import Cue
 from ultravox.model.listening.hint_decoder import _Reading
 from ultravox.model.listening.hint_search import Search, Written
 from ultravox.model.network.encoders import encode_chunks
@@ -67,7 +68,7 @@ def test_each_beam_of_a_batch_has_the_chance_that_whisper_gives_it_alone(searchi
     (model, processor), whisper = searching, transformers.WhisperForConditionalGeneration.from_pretrained(WHISPER)
     frames = encode_chunks(model.audio_tower, [processor.features(samples(row))[0] for row in rows], None)
     decoder, reading = model.hint_decoder, _Reading(model.hint_decoder.decoder, frames)
-    starts, settings = decoder._first_look(reading)[0], decoder.settings
+    starts, settings = [look[0] for look in decoder._first_look(reading, [Cue()] * len(rows))], decoder.settings
     searches = decoder._search(reading, reading.read(torch.tensor(starts))[:, -1:], [30] * len(rows))
     assert sum(len(search.rivals) for search in searches) > len(rows)
     for search, own, start in zip(searches, frames, starts, strict=True):
@@ -129,7 +130,8 @@ def test_a_search_that_cannot_work_is_refused_before_weights_load(hints, said, t
         set_up_model(settings, torch.float32)
 
 
-def test_a_changed_rescorer_blocks_a_resume_and_an_edited_generation_config_makes_new_hints(rows, tmp_path, log):
+def test_a_changed_rescorer_blocks_a_resume_and_an_edited_generation_config_makes_new_hints(tmp_path, log):
+    manifest = write_rows(tmp_path / "rows.jsonl", spoken_rows(tmp_path, 2))
     whisper, rescorer = shutil.copytree(tiny_models.whole_whisper(), tmp_path / "whisper"), tmp_path / "rescorer"
     keys = {
         "audio_model": whisper,
@@ -142,13 +144,13 @@ def test_a_changed_rescorer_blocks_a_resume_and_an_edited_generation_config_make
         "batch_size": 2,
     }
     keys["hint_config"]["silence_secs"] = 0.1
-    runs.train(tmp_path / "first", rows, **keys)
+    runs.train(tmp_path / "first", manifest, **keys)
     stored = json.loads((file := whisper / "generation_config.json").read_text())
     file.write_text(json.dumps(stored | {"suppress_tokens": [5]}))
-    runs.train(tmp_path / "second", rows, **keys)
+    runs.train(tmp_path / "second", manifest, **keys)
     assert log.text.count("Caching 2 of 2 clips") == 2
     with pytest.raises(InputError, match="generation config was"):
-        runs.train(tmp_path / "first", rows, **keys, resume=True)
+        runs.train(tmp_path / "first", manifest, **keys, resume=True)
     tiny_models.save_llm(rescorer, seed=1)
     with pytest.raises(InputError, match=r"revision of hint_config\.rescorer was"):
-        runs.train(tmp_path / "second", rows, **keys, resume=True)
+        runs.train(tmp_path / "second", manifest, **keys, resume=True)
