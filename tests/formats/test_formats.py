@@ -10,7 +10,7 @@ from tests import runs
 from ultravox.training.checkpoints import sealing
 
 
-@pytest.mark.parametrize("version", ["v1"])
+@pytest.mark.parametrize("version", ["v1", "v2"])
 def test_a_stored_export_checkpoint_and_packed_set_give_the_losses_that_they_gave(version, tmp_path):
     sample = shutil.copytree(Path(__file__).with_name(version), tmp_path / "sample")
     wanted = json.loads((sample / "losses.json").read_text())
