@@ -139,7 +139,7 @@ def test_any_other_reply_to_too_long_a_clip_is_refused(pipeline, server):
 def test_an_llm_that_was_tuned_to_answer_is_not_passed_off_as_a_transcriber(model, tmp_path):
     config = json.loads((file := shutil.copytree(model, tmp_path / "model") / "config.json").read_text())
     file.write_text(json.dumps(config | {"task": "reply"}))
-    with serving(file.parent) as server, pytest.raises(openai.BadRequestError, match="not_a_transcriber"):
+    with serving(file.parent) as server, pytest.raises(openai.BadRequestError, match="no hints to transcribe by"):
         server.client.audio.transcriptions.create(model="any", file=("a.wav", wav(recording(SAID[:1]))))
 
 
