@@ -232,9 +232,7 @@ def test_an_error_from_a_proxy_gets_a_plain_message_and_loses_nothing(page, body
 
 def test_the_command_serves_the_page_on_loopback_with_infers_options(monkeypatch):
     given = []
-    monkeypatch.setattr(
-        running, "serve", lambda settings, at: given.append((settings, at.getsockname()[0]))
-    )
+    monkeypatch.setattr(running, "serve", lambda settings, at: given.append((settings, at.getsockname()[0])))
     demo.main(["--model", "mine", "--port", "0", "--top_k", "3", "--system_prompt", "Be brief.", "--constrain"])
     ((settings, host),) = given
     assert (settings.top_k, settings.constrain, host) == (3, True, "127.0.0.1")

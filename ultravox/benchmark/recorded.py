@@ -67,7 +67,7 @@ def _stock_qlora_root(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, bnb_4bit_quant_storage=dtype
     )
     audio, text = backbones_of(config)
-    options: dict[str, Any] = {"device_map": {"": device}, "use_kernels": False}
+    options: dict[str, Any] = {"device_map": {"": device}}
     llm = text.load(dtype, quantization_config=four_bits, **options)
     model = UltravoxModel(config, audio.load(dtype, **options), llm)
     model.multi_modal_projector.to(device)

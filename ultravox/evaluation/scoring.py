@@ -91,7 +91,7 @@ class Evaluator:
     def _transcriber(self, language: str | None) -> Transcriber:
         config, device = self.answerer.preparer.config, self.answerer.ranks.device
         data_type = str(config.dtype).removeprefix("torch.")
-        return Transcriber(str(config.audio_model_id), language, device.type, data_type, config.audio_model_revision)
+        return Transcriber(str(config.audio_model_id), language, device, data_type, config.audio_model_revision)
 
     def _reference_answers(self, data_set: DataSet) -> dict[str, Answers]:
         name, (metric, args), lines = data_set.entry.name, read_metric(data_set.entry.eval_config), {}

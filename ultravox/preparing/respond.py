@@ -14,7 +14,7 @@ from ultravox.model.chat.reply_reading import Reply
 from ultravox.model.input_errors import InputError
 from ultravox.preparing.jobs import Job, Values, model_version, plain_columns
 from ultravox.preparing.settings import RespondSettings
-from ultravox.runtime.hardware import tune_allocator
+from ultravox.runtime.hardware import own_device, tune_allocator
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,11 @@ def run(settings: RespondSettings) -> None:
     prompt, job = _prompt(settings), Job(settings)
     tune_allocator()
     url = settings.server_url
-    model = ServerModel(url, settings.model) if url else LocalModel(settings.model, settings.device, settings.data_type)
+    model = (
+        ServerModel(url, settings.model)
+        if url
+        else LocalModel(settings.model, own_device(settings.device), settings.data_type)
+    )
 
     def read(row: Row, index: int) -> tuple[Values, Chat]:
         values = plain_columns(row)

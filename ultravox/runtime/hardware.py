@@ -19,10 +19,19 @@ def choose_device(wanted: str) -> str:
     wanted = one_of("device", wanted, ("auto", "cpu", "cuda", "mps"))
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if wanted == "auto":
-        return "cuda" if available["cuda"] else "cpu"
+        wanted = "cuda" if available["cuda"] else "cpu"
     if not available[wanted]:
         raise InputError(f"device is '{wanted}', but torch finds no such device here. Use --device cpu.")
+    if wanted == "cuda":
+        # An H100 would prefer cuDNN's attention, which plans anew for each shape, and shapes here keep changing.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     return wanted
+
+
+def own_device(wanted: str) -> torch.device:
+    """Given only "cuda", transformers takes the local rank as the GPU's number, which a Slurm task may not see."""
+    kind = choose_device(wanted)
+    return torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
 
 
 def device_name(device_type: str) -> str:

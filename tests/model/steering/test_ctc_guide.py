@@ -56,7 +56,8 @@ def test_a_token_that_ctc_never_learnt_is_heard_by_its_likeness_but_never_in_a_b
     half = torch.stack([blank, word, other, word + 0.1 * other, blank + 0.1 * other])
     tokens = TokenDirections(torch.cat([half, -half]).__getitem__, 10)
     clip = ctc_guide._Clip(torch.stack([blank, word, blank]), tokens, half[:3], {0, 1, 2})
-    scores = clip.scores([(1,), (2,), (3,), (4,)])
+    [(labels, found)] = clip.scores({token: (token,) for token in (1, 2, 3, 4)})
+    scores = {(label,): score for label, score in zip(labels, found.tolist(), strict=True)}
     assert min(scores[1,], scores[3,]) > -0.1 and max(scores[2,], scores[4,]) < -8
 
 

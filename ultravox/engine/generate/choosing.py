@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import numpy as np
 import torch
 import transformers
 
-from ultravox.engine.generate.rows import Row
-from ultravox.model.steering.protocol import steered
+from ultravox.engine.generate.rows import Row, TokenOdds
+from ultravox.model.steering.protocol import Reranking, best_tokens
 
 OVERFLOW = "The LLM overflowed. Try --data_type float32 or bfloat16."
 
@@ -34,22 +35,47 @@ def _failing_alone(row: Row) -> Iterator[None]:
         row.fail(error)
 
 
+def _steer(rows: Sequence[Row], scores: torch.Tensor) -> None:
+    """Each row's steering runs in its order. Those that have come to a reranking wait for each other."""
+    left = {place: list(row.request.steering) for place, row in enumerate(rows)}
+    while True:
+        for place, own in left.items():
+            with _failing_alone(rows[place]):
+                while own and not isinstance(own[0], Reranking):
+                    own.pop(0).steer(rows[place].reply, scores[place])
+        if not (left := {place: own for place, own in left.items() if own and not rows[place].has_ended}):
+            return
+        candidates = best_tokens(scores)
+        for place, own in left.items():
+            with _failing_alone(rows[place]):
+                cast(Reranking, own.pop(0)).rerank(rows[place].reply, scores[place], candidates[place])
+
+
+def _read_best(rows: Sequence[Row], scores: torch.Tensor, given: torch.Tensor) -> Iterator[TokenOdds]:
+    """Each row's best token by `scores`, or -1 after an overflow, with its odds by `given`, in one wait."""
+    (best, tokens), chances = scores.max(1, keepdim=True), given.log_softmax(1, dtype=torch.float32)
+    counts = [row.request.options.top_logprobs or 0 for row in rows]
+    top = chances.topk(most := min(max(counts, default=0), chances.shape[1]))
+    columns = [tokens.masked_fill(best.isnan(), -1), chances.gather(1, tokens), top.indices, top.values]
+    # A float32 holds any token's id exactly.
+    for count, (token, chance, *rest) in zip(counts, torch.cat(columns, 1).tolist(), strict=True):
+        yield TokenOdds(int(token), chance, list(zip(map(int, rest[:count]), rest[most:], strict=False)))
+
+
 def choose_next(rows: Sequence[Row], given: torch.Tensor) -> None:
     """Adds a token to each row, from (rows, vocabulary). A fault in one row ends only that."""
     scores = given.to(torch.float32, copy=True)
+    _steer(rows, scores)
     for row, own in zip(rows, scores, strict=True):
         with _failing_alone(row):
-            if row.request.steering:
-                own.copy_(steered(row.request.steering, row.reply, own))
             if temperature := row.request.options.temperature:
                 own.copy_(_with_noise(row, own / temperature))
-    best, tokens = scores.max(1)
-    for row, token, own in zip(rows, tokens.masked_fill(best.isnan(), -1).tolist(), given, strict=True):
+    for row, odds in zip(rows, _read_best(rows, scores, given), strict=True):
         with _failing_alone(row):
-            if token < 0:
+            if odds.token < 0:
                 raise FloatingPointError(OVERFLOW)
             if not row.has_ended:
-                row.add(token, own)
+                row.add(odds)
 
 
 def choose_along(rows: Sequence[Row], drafts: Sequence[list[int]], scores: torch.Tensor) -> None:

@@ -8,6 +8,7 @@ from ultravox.engine.forward.runner import ModelRunner
 from ultravox.engine.generate.choosing import choose_next
 from ultravox.engine.generate.rows import Row
 from ultravox.model.request import Options, PreparedRequest, padded_inputs
+from ultravox.model.steering.protocol import sent
 
 
 class PaddedScheduler:
@@ -31,12 +32,12 @@ class PaddedScheduler:
     def _choose(self, _ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """A logits processor that leaves each row only the token that was chosen for it."""
         going = [place for place, row in enumerate(self._rows) if not row.is_over]
-        choose_next([self._rows[place] for place in going], scores[going])
-        chosen = torch.tensor([row.reply[-1:] or [0] for row in self._rows], device=scores.device)
+        choose_next([self._rows[place] for place in going], scores[sent(going, scores.device)])
+        chosen = sent([row.reply[-1:] or [0] for row in self._rows], scores.device)
         return torch.full_like(scores, -torch.inf).scatter_(1, chosen, 0)
 
     def _are_over(self, ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        return torch.tensor([row.is_over for row in self._rows], device=ids.device)
+        return sent([row.is_over for row in self._rows], ids.device, torch.bool)
 
     def step(self) -> None:
         model, requests = self._runner.model, [row.request for row in self._rows]

@@ -33,6 +33,7 @@ class Row:
         self.request, self.listener, self.has_ended = request, listener, False
         self.reply: list[int] = []
         self.odds: list[TokenOdds] = []  # with top_logprobs, for each token but the stop
+        self.logprob = 0.0  # the model's own log chance of `reply`
         self.computed = 0  # the prompt's tokens that no other row had read
         self.generator: torch.Generator | None = None
 
@@ -40,14 +41,12 @@ class Row:
     def is_over(self) -> bool:
         return self.has_ended or (self.listener is not None and self.listener.has_left())
 
-    def add(self, token: int, scores: torch.Tensor) -> None:
-        """`scores` is the model's own, from which `token` was chosen."""
+    def add(self, odds: TokenOdds) -> None:
+        token, options = odds.token, self.request.options
         self.reply.append(token)
-        options = self.request.options
+        self.logprob += odds.logprob
         if options.top_logprobs is not None and token not in options.stop_ids:
-            top = (chances := scores.float().log_softmax(0)).topk(options.top_logprobs)
-            likeliest = list(zip(top.indices.tolist(), top.values.tolist(), strict=True))
-            self.odds.append(TokenOdds(token, chances[token].item(), likeliest))
+            self.odds.append(odds)
         self.has_ended = token in options.stop_ids or len(self.reply) == options.max_new_tokens
         if self.listener:
             self.listener.hear(self)

@@ -34,8 +34,7 @@ class ModelLoader:
         stored = stored_backbone_weights(self._checkpoint or {}, backbone.attribute)
         # The wav2vec2 family is small, and often published without safetensors, so it is sharded once loaded.
         if self.mesh is None or (backbone.attribute == "audio_tower" and backbone.config.model_type != WHISPER):
-            # No kernels from the Hub: every backend must run the same arithmetic.
-            return backbone.load(dtype, stored, device_map={"": self.device}, use_kernels=False)
+            return backbone.load(dtype, stored, device_map={"": self.device})
         module, own = load_shards(backbone, dtype, stored, self.mesh, self.device)
         self._shards.update({f"{name}.{key}": tensor for key, tensor in own.items()})
         return module

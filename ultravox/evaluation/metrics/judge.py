@@ -16,6 +16,7 @@ from ultravox.model.chat.messages import as_literal
 from ultravox.model.chat.reply_reading import Reply
 from ultravox.model.input_errors import InputError
 from ultravox.model.weights.model_files import read_backbone_config
+from ultravox.runtime.hardware import own_device
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +79,9 @@ def _verdict(reply: Reply | InputError) -> str | None:
 
 def judge(_name: str, answers: list[Answer], args: dict[str, Any]) -> Measurement:
     url, criterion = args.get("server_url"), args.get("criterion") or _CRITERION
-    model = ServerModel(url, args["model"], args.get("options")) if url else LocalModel(args["model"])
+    model = (
+        ServerModel(url, args["model"], args.get("options")) if url else LocalModel(args["model"], own_device("auto"))
+    )
     max_tokens = args.get("max_tokens") or (_SERVER_TOKENS if url else _LOCAL_TOKENS)
     replies: list[Reply | InputError] = []
     for start in range(0, len(answers), _BATCH_SIZE):

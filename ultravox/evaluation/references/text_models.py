@@ -15,13 +15,14 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
+from ultravox.cli.launcher import started_by_launcher
 from ultravox.model.chat.chat_text import ChatText
 from ultravox.model.chat.messages import Message, in_openai_form, read_message, with_transcripts, without_breaks
 from ultravox.model.chat.reply_reading import Prompt, Reply, ReplyReader
 from ultravox.model.input_errors import InputError, require
 from ultravox.model.weights.backbones import Backbone
 from ultravox.model.weights.model_files import read_backbone_config
-from ultravox.runtime.hardware import choose_device, choose_dtype
+from ultravox.runtime.hardware import choose_dtype
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +44,11 @@ class Chat:
 class LocalModel:
     """Replies greedily, whatever the model's own sampling defaults."""
 
-    def __init__(self, source: str, device: str = "auto", data_type: str = "auto") -> None:
+    def __init__(self, source: str, device: torch.device, data_type: str = "auto") -> None:
         backbone = Backbone("language_model", "model", read_backbone_config(source, "model"), source, None)
-        place = choose_device(device)
-        self.model = backbone.load(choose_dtype(data_type, place), device_map="auto" if place == "cuda" else place)
+        # A process that is alone may spread a large LLM over all GPUs. A rank keeps to its own.
+        spreads = device.type == "cuda" and not started_by_launcher()
+        self.model = backbone.load(choose_dtype(data_type, device.type), device_map="auto" if spreads else {"": device})
         self.chat = ChatText(transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False))
         self.reader, given = ReplyReader(self.chat), self.model.generation_config.eos_token_id or []
         self.stops = [*self.reader.writer.stop_ids, *([given] if isinstance(given, int) else given)]

@@ -1,13 +1,14 @@
 """A whole Whisper model, transcribing with its own decoder."""
 
 import numpy as np
+import torch
 import transformers
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from ultravox.model.audio.waveforms import SAMPLE_RATE
 from ultravox.model.input_errors import InputError
 from ultravox.model.weights.model_files import hub_revision, read_backbone_config
-from ultravox.runtime.hardware import choose_device, choose_dtype
+from ultravox.runtime.hardware import choose_dtype
 
 _WINDOW_SAMPLES = 30 * SAMPLE_RATE
 
@@ -24,17 +25,20 @@ class Transcriber:
         self,
         source: str,
         language: str | None,
-        device: str = "auto",
+        device: torch.device,
         data_type: str = "auto",
         revision: str | None = None,
     ) -> None:
         if (kind := read_backbone_config(source, "Whisper model", revision).model_type) != "whisper":
             raise InputError(f"'{source}' is a {kind} model. Transcribing needs a Whisper model.")
-        language, place = whisper_language(language), choose_device(device)
-        revision = hub_revision(revision) or "main"
+        language, revision = whisper_language(language), hub_revision(revision) or "main"
         self.processor = transformers.WhisperProcessor.from_pretrained(source, revision=revision)
         self.model = transformers.WhisperForConditionalGeneration.from_pretrained(
-            source, revision=revision, dtype=choose_dtype(data_type, place), device_map=place
+            source,
+            revision=revision,
+            dtype=choose_dtype(data_type, device.type),
+            device_map={"": device},
+            use_kernels=False,
         )
         multilingual = getattr(self.model.generation_config, "is_multilingual", False)
         if not multilingual and language not in (None, "en"):

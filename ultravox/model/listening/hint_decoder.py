@@ -20,6 +20,7 @@ from ultravox.model.input_errors import InputError, first_line
 from ultravox.model.listening.hint_config import Cue, HintConfig
 from ultravox.model.listening.hint_rescorer import Rescorer
 from ultravox.model.listening.hint_search import Search, Written
+from ultravox.model.network.attention_kernels import without_cudnn_attention
 from ultravox.model.weights.backbones import Backbone
 from ultravox.model.weights.model_files import check_revision, hub_revision
 
@@ -139,6 +140,7 @@ class HintDecoder:
             dtype=dtype,
             key_mapping={r"^(?:model\.)?decoder\.": ""},
             output_loading_info=True,
+            use_kernels=False,
             # For one token in 16 bits, a CPU's fused kernel is four times as slow as explicit products.
             attn_implementation="eager" if device.type == "cpu" else "sdpa",
             **hub,
@@ -223,6 +225,7 @@ class HintDecoder:
         return max(texts, key=scores.__getitem__)
 
     @torch.no_grad()
+    @without_cudnn_attention()
     def __call__(self, frames: Sequence[torch.Tensor], cues: Sequence[Cue]) -> list[str]:
         """A transcript for each chunk, from its frames with their silence, (frames, width), and its cue."""
         if not frames:

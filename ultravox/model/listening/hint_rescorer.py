@@ -36,7 +36,7 @@ class Rescorer:
         own = rescorer_backbone(hint_config, **access)
         revision = hub_revision(own.revision) or "main"
         self.tokenizer = load_tokenizer(str(own.source), own.config, revision=revision, **access)
-        self.llm = own.load(dtype, device_map={"": device}, use_kernels=False, attn_implementation="eager", **access)
+        self.llm = own.load(dtype, device_map={"": device}, attn_implementation="eager", **access)
 
     def __call__(self, earlier: str, texts: list[str]) -> list[float]:
         """Each text's log chance as the line after `earlier`, less that of the tokens which they all begin with."""

@@ -19,6 +19,7 @@ from ultravox.model.input_errors import InputError
 from ultravox.model.listening.heard_clips import by_clip
 from ultravox.model.listening.hint_config import Cue
 from ultravox.model.listening.hint_decoder import HintDecoder
+from ultravox.model.network.attention_kernels import without_cudnn_attention
 from ultravox.model.network.config import ACCESS_OPTIONS, UltravoxConfig, hub_options_of
 from ultravox.model.network.encoders import check_encoder, encode_chunks
 from ultravox.model.network.llm_inputs import embedding_arguments, prompt_swapped_in, with_per_layer_embeddings
@@ -289,7 +290,7 @@ class UltravoxModel(transformers.PreTrainedModel):
             guard = functools.partial(steer_rows, [([LoopGuard(size, self.stop_ids[0])], ())], input_ids.shape[1])
             kwargs["logits_processor"] = [*(kwargs.get("logits_processor") or []), guard]
         llm = self.language_model
-        with self.precision_for(llm), rounding_once(llm):
+        with self.precision_for(llm), rounding_once(llm), without_cudnn_attention():
             given = embedding_arguments(llm, embeddings)
             if given.keys() <= inspect.signature(llm.prepare_inputs_for_generation).parameters.keys():
                 return llm.generate(input_ids=input_ids, **given, **kwargs)

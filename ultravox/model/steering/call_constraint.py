@@ -13,7 +13,7 @@ from ultravox.model.chat.messages import Tool
 from ultravox.model.chat.reply_reading import ReplyReader
 from ultravox.model.input_errors import InputError, first_line, require
 from ultravox.model.steering.call_grammar import ANY_CALLS, CallCount, json_grammar, reply_grammar
-from ultravox.model.steering.protocol import Steering
+from ultravox.model.steering.protocol import Steering, sent
 
 
 def require_llguidance() -> Any:
@@ -68,7 +68,7 @@ class GrammarConstraint(Steering):
             forbidden[: len(allowed)] = ~allowed[: len(scores)]
         else:
             forbidden[self._stop_id] = False
-        scores.masked_fill_(torch.from_numpy(forbidden).to(scores.device, non_blocking=True), -torch.inf)
+        scores.masked_fill_(sent(forbidden, scores.device, torch.bool), -torch.inf)
 
     def draft(self, reply: list[int]) -> list[int]:
         """What the grammar forces next."""

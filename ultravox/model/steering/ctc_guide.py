@@ -7,6 +7,7 @@ knows no language.
 import collections
 import functools
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,14 +18,12 @@ from ultravox.model.chat.chat_text import ChatText
 from ultravox.model.input_errors import InputError
 from ultravox.model.network.config import UltravoxConfig
 from ultravox.model.steering.ctc_scores import COSINE_SCALE, TokenDirections, blank_token, spoken_tokens
-from ultravox.model.steering.protocol import Steering
+from ultravox.model.steering.protocol import Reranking, sent
 
 # CTC may be wrong, so any token keeps this log chance at every output.
 _LEAST_LOG_CHANCE = -10.0
 # CTC hears a token that it never learnt only by its likeness to others, and so too faintly.
 _NEW_TOKEN_BONUS = 2.0
-# CTC scores this many of the LLM's best tokens. The others get the least chance.
-_CANDIDATES = 64
 _FIRST_WORD_TOKENS = 4
 # Beams differ in how many labels they have, so the paths of some shorter ones are kept.
 _LABELS_KEPT = 16
@@ -47,7 +46,7 @@ class Paths:
     in_label: torch.Tensor
     in_blank: torch.Tensor
     last: int | None = None
-    score: float = 0.0  # that the clip's labels begin with these
+    score: torch.Tensor | float = 0.0  # that the clip's labels begin with these
 
     @classmethod
     def of_nothing(cls, blank: torch.Tensor) -> "Paths":
@@ -61,7 +60,7 @@ class Paths:
 
     def _before(self, labels: list[int]) -> torch.Tensor:
         """(outputs, labels): the paths that each label may follow. A repeat needs a blank before it."""
-        repeats = torch.tensor([label == self.last for label in labels])
+        repeats = sent([label == self.last for label in labels], self.in_blank.device, torch.bool)
         return torch.where(repeats, self.in_blank[:-1, None], self.either[:-1, None])
 
     def scores(self, labels: list[int], chances: torch.Tensor) -> torch.Tensor:
@@ -71,7 +70,7 @@ class Paths:
     def followed_by(self, label: int, chances: torch.Tensor, blank: torch.Tensor) -> "Paths":
         before = self._before([label])[:, 0]
         in_label = _staying(before, chances)
-        return Paths(in_label, _staying(in_label[:-1], blank), label, float((before + chances).logsumexp(0)))
+        return Paths(in_label, _staying(in_label[:-1], blank), label, (before + chances).logsumexp(0))
 
 
 def _staying(entering: torch.Tensor, chances: torch.Tensor) -> torch.Tensor:
@@ -92,14 +91,14 @@ class _Clip:
         self._known: dict[Labels, Paths] = {}
 
     def _as_chances(self, scores: torch.Tensor) -> torch.Tensor:
-        """On the CPU, as sums over a long clip need float64, which not every device has."""
-        chances = (scores - self.totals).cpu().double()
-        return torch.logaddexp(chances, chances.new_tensor(_LEAST_LOG_CHANCE))
+        """Sums over a long clip need float64. Where the device may lack that, they are made on the CPU."""
+        chances = (scores - self.totals).to(scores.device if scores.is_cuda else "cpu").double()
+        return torch.logaddexp(chances, chances.new_full((), _LEAST_LOG_CHANCE))
 
     def _chances(self, labels: list[int]) -> torch.Tensor:
         """Nothing taught CTC to keep new tokens away from its blanks, so one is never likelier than speech is."""
         scores = self.outputs @ self.tokens.of(self.tokens.embed(torch.tensor(labels))).T
-        is_new = scores.new_tensor([label not in self.learnt_ids for label in labels])
+        is_new = sent([label not in self.learnt_ids for label in labels], scores.device, scores.dtype)
         return self._as_chances(torch.minimum(scores + _NEW_TOKEN_BONUS * is_new, self.spoken))
 
     def paths(self, labels: Labels) -> Paths:
@@ -111,15 +110,14 @@ class _Clip:
             self._known[labels] = paths
         return self._known[labels]
 
-    def scores(self, beginnings: list[Labels]) -> dict[Labels, float]:
-        """The log chance that the clip's labels begin with each."""
-        lasts, scores = collections.defaultdict(list), dict[Labels, float]()
-        for labels in beginnings:
-            lasts[labels[:-1]].append(labels[-1])
-        for earlier, own in lasts.items():
-            found = self.paths(earlier).scores(own, self._chances(own)).tolist()
-            scores |= {(*earlier, last): score for last, score in zip(own, found, strict=True)}
-        return scores
+    def scores(self, beginnings: dict[int, Labels]) -> Iterator[tuple[list[int], torch.Tensor]]:
+        """For groups of the tokens, the log chance that the clip's labels begin with each one's."""
+        groups = collections.defaultdict(list)
+        for token, labels in beginnings.items():
+            groups[labels[:-1]].append(token)
+        for earlier, tokens in groups.items():
+            lasts = [beginnings[token][-1] for token in tokens]
+            yield tokens, self.paths(earlier).scores(lasts, self._chances(lasts))
 
 
 class CtcReader:
@@ -132,7 +130,9 @@ class CtcReader:
     @functools.cached_property
     def directions(self) -> tuple[TokenDirections, torch.Tensor, set[int]]:
         table, ids = self.model.get_input_embeddings(), list(map(int, self.model.config.ctc_tokens.split()))
-        tokens = TokenDirections(lambda ids: table(ids.to(table.weight.device)).to(self.model.dtype), len(table.weight))
+        tokens = TokenDirections(
+            lambda ids: table(sent(ids, table.weight.device)).to(self.model.dtype), len(table.weight)
+        )
         return tokens, tokens.of(tokens.embed(torch.tensor(ids))), set(ids)
 
     def _respell(self, start: tuple[int, ...]) -> list[int]:
@@ -150,8 +150,11 @@ class CtcReader:
         return tuple(token for token in tokens if token != self.blank)
 
 
-class CtcGuide(Steering):
-    """Adds `weight` times CTC's log chance of each next token, for the clip whose projected `vectors` these are."""
+class CtcGuide(Reranking):
+    """Adds `weight` times CTC's log chance of each next token, for the clip whose projected `vectors` these are.
+
+    A token that is no candidate gets the least chance.
+    """
 
     def __init__(self, reader: CtcReader, vectors: torch.Tensor, weight: float, stop_ids: list[int]) -> None:
         self.reader, self.vectors, self.weight, self.stop_ids = reader, vectors, weight, stop_ids
@@ -160,13 +163,18 @@ class CtcGuide(Steering):
     def clip(self) -> _Clip:
         return _Clip(self.vectors, *self.reader.directions)
 
-    def steer(self, reply: list[int], scores: torch.Tensor) -> None:
-        candidates, written = scores.topk(min(_CANDIDATES, len(scores))).indices.tolist(), self.reader.labels(reply)
+    def rerank(self, reply: list[int], scores: torch.Tensor, candidates: list[int]) -> None:
+        written = self.reader.labels(reply)
         heard = {token: own for token in candidates if (own := self.reader.labels([*reply, token])) and own != written}
-        paths, found = self.clip.paths(written), self.clip.scores(list(heard.values()))
-        chances = torch.full_like(scores, float(paths.either[:-1].logsumexp(0)) + _LEAST_LOG_CHANCE - paths.score)
-        chances[list(heard)] = scores.new_tensor([found[labels] - paths.score for labels in heard.values()])
+        paths = self.clip.paths(written)
+
+        def beyond_written(chance: torch.Tensor) -> torch.Tensor:
+            return (chance - paths.score).float().to(scores.device)
+
+        chances = beyond_written(paths.either[:-1].logsumexp(0) + _LEAST_LOG_CHANCE).repeat(len(scores))
+        for tokens, found in self.clip.scores(heard):
+            chances[sent(tokens, scores.device)] = beyond_written(found)
         if candidates[0] not in heard:  # CTC cannot hear a space, so it has no say where the LLM wants one
-            chances[candidates[0]] = 0
-        chances[self.stop_ids] = float(paths.either[-1]) - paths.score
+            chances[candidates[0]].zero_()
+        chances[sent(self.stop_ids, scores.device)] = beyond_written(paths.either[-1])
         scores += self.weight * chances

@@ -47,4 +47,4 @@ class LoopGuard(Steering):
 
     def steer(self, reply: list[int], scores: torch.Tensor) -> None:
         if len(reply) >= self.least and looping(reply, _COPIES, self.least):
-            scores.fill_(-torch.inf)[self.stop_id] = 0
+            scores.fill_(-torch.inf)[self.stop_id].zero_()

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from ultravox.model.steering.protocol import Steering
+from ultravox.model.steering.protocol import Steering, sent
 
 
 class RepetitionPenalty(Steering):
@@ -15,7 +15,7 @@ class RepetitionPenalty(Steering):
         self.factor, self.prompt = factor, {token for token in prompt if token >= 0}
 
     def steer(self, reply: list[int], scores: torch.Tensor) -> None:
-        seen = torch.tensor(list(self.prompt.union(reply)), dtype=torch.long).to(scores.device, non_blocking=True)
+        seen = sent(list(self.prompt.union(reply)), scores.device)
         scores[seen] = torch.where(scores[seen] < 0, scores[seen] * self.factor, scores[seen] / self.factor)
 
 
@@ -28,5 +28,4 @@ class TokenBiases(Steering):
     def steer(self, reply: list[int], scores: torch.Tensor) -> None:
         added = {token: -count * self.frequency - self.presence for token, count in Counter(reply).items()}
         added |= {token: added.get(token, 0) + bias for token, bias in self.biases.items()}
-        tokens = torch.tensor(list(added), dtype=torch.long).to(scores.device, non_blocking=True)
-        scores[tokens] += torch.tensor(list(added.values())).to(scores, non_blocking=True)
+        scores[sent(list(added), scores.device)] += sent(list(added.values()), scores.device, scores.dtype)

@@ -1,9 +1,11 @@
 """The one way to change a token's odds. A steering serves one reply, in the engine and the pipeline alike."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
+
+_CANDIDATES = 64
 
 
 class Steering(Protocol):
@@ -15,6 +17,26 @@ class Steering(Protocol):
     def draft(self, reply: list[int]) -> list[int]:
         """The tokens that are likely to follow. They are only checked, so a wrong draft costs nothing but time."""
         return []
+
+
+def best_tokens(scores: torch.Tensor) -> list[Any]:
+    """A reranking's candidates, best first, for one row or for each of several. This waits for the device."""
+    return scores.topk(min(_CANDIDATES, scores.shape[-1])).indices.tolist()
+
+
+class Reranking(Steering):
+    """A steering that must know the best tokens so far. The engine reads those for all its rows in one wait."""
+
+    def rerank(self, reply: list[int], scores: torch.Tensor, candidates: list[int]) -> None:
+        raise NotImplementedError
+
+    def steer(self, reply: list[int], scores: torch.Tensor) -> None:
+        self.rerank(reply, scores, best_tokens(scores))
+
+
+def sent(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> torch.Tensor:
+    """A steering runs for each row and token, so it must not wait for the device, as a plain copy would."""
+    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=True)
 
 
 def steered(steering: Sequence[Steering], reply: list[int], scores: torch.Tensor) -> torch.Tensor:

@@ -130,6 +130,7 @@ class Backbone:
         return model
 
     def _load(self, source: str | None, dtype: torch.dtype, **options: Any) -> Any:
+        options.setdefault("use_kernels", False)  # on a GPU, transformers would fetch code from the Hub, and run it
         try:
             model, report = self.model_class.from_pretrained(
                 source, config=self.quiet_config(), dtype=dtype, output_loading_info=True, **options
