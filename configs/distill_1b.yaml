@@ -12,6 +12,6 @@ train_sets:
   - commonvoice-en-transcription
 val_sets: [librispeech-clean-continuation]
 eval_sets: [librispeech-clean-transcription]
-val_dataset_args: {max_samples: 256}
+eval_dataset_args: {max_samples: null}  # the whole test set, as published scores are
 
 batch_size: 32

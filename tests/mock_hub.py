@@ -1,10 +1,10 @@
-"""As much of the Hub's API as huggingface_hub uses to create, fill and download a model repository."""
+"""As much of the Hub's API as huggingface_hub uses to create, fill and download a model repository, or read data."""
 
 import base64
 import hashlib
 import json
 import re
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 TOKEN = "hf_may_write"
 
@@ -78,3 +78,39 @@ class MockHub:
             return 200, [{"type": "file", "path": name, "size": size, "oid": oid} for name, size, oid in described], {}
         siblings = [{"rfilename": name} for name in files]
         return 200, {"id": repo, "sha": commit, "private": self.private[repo], "siblings": siblings}, {}
+
+
+class MockDataHub:
+    """Serves a folder as the data set me/speech. `refuse(path)` may give a reply to send in place of the real one."""
+
+    COMMIT = "c" * 40
+
+    def __init__(self, folder, refuse=lambda path: None):
+        self.folder, self.refuse, self.asked = folder, refuse, []
+
+    def describe(self, path):
+        name = str(path.relative_to(self.folder))
+        kind = "directory" if path.is_dir() else "file"
+        return {"type": kind, "path": name, "size": path.stat().st_size, "oid": hashlib.sha1(name.encode()).hexdigest()}
+
+    def __call__(self, method, target, headers, body):
+        path = unquote(urlsplit(target).path)
+        self.asked.append(path)
+        return self.refuse(path) or self.read(path, target, headers, body)
+
+    def read(self, path, target, headers, body):
+        if not (match := re.fullmatch(r"(?:/api)?/datasets/me/speech(?:/([\w-]+)/\w+/?(.*))?", path)):
+            return 404, {}, {"X-Error-Code": "RepoNotFound"}
+        route, place = match[1], self.folder / (match[2] or "")
+        if not place.exists():
+            return 404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": self.COMMIT}
+        if route == "resolve":
+            content, span = place.read_bytes(), re.fullmatch(r"bytes=(\d+)-(\d+)", headers["Range"] or "")
+            about = {"X-Repo-Commit": self.COMMIT, "ETag": f'"{self.describe(place)["oid"]}"'}
+            return (206, content[int(span[1]) : int(span[2]) + 1], about) if span else (200, content, about)
+        if route == "tree":
+            return 200, list(map(self.describe, place.glob("**/*" if "recursive=true" in target.lower() else "*"))), {}
+        if route == "paths-info":
+            named = (self.folder / name for name in parse_qs(body.decode())["paths"])
+            return 200, [self.describe(one) for one in named if one.exists()], {}
+        return 200, {"id": "me/speech", "sha": self.COMMIT}, {}

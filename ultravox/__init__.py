@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ultravox.runtime.cores import share_the_machine
+
 if TYPE_CHECKING:
     from ultravox.model.audio.processor import UltravoxProcessor
     from ultravox.model.network.composite import UltravoxModel
@@ -17,6 +19,9 @@ _MODULES = {
     "UltravoxPipeline": "pipeline",
     "UltravoxProcessor": "audio.processor",
 }
+
+# Here, as every command, rank and caller of the API imports this before we import torch.
+share_the_machine()
 
 
 def __getattr__(name: str) -> Any:

@@ -23,7 +23,7 @@ from ultravox.cli.terminal import heavy_imports
 from ultravox.cli.typed_values import convert
 from ultravox.evaluation.settings import EvaluateSettings
 from ultravox.model.input_errors import InputError
-from ultravox.preparing.settings import TASKS
+from ultravox.preparing.settings import TASKS, SharedTaskSettings
 from ultravox.publishing.settings import ExportSettings
 from ultravox.runs.history import read_history, read_results
 from ultravox.runtime.stopping import Stopped
@@ -62,16 +62,16 @@ class TrainResult:
     scores: Scores
 
 
-def _ran_on_new_ranks(command: str, settings: Any, backend: str) -> bool:
-    """If the settings call for several processes and none was started, has them do the work."""
-    if (count := processes_to_start(backend, settings.num_processes, settings.device)) == 1:
+def _ran_on_new_ranks(command: str, settings: Any, count: int) -> bool:
+    """If `count` calls for several processes, has them do the work."""
+    if count == 1:
         if started_by_launcher():
             exit_with_launcher()
         return False
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".yaml") as file:
         yaml.safe_dump(dataclasses.asdict(settings), file)
         file.flush()
-        launch(["-m", f"ultravox.{command}", "--config_path", file.name], count)
+        launch(["-m", *f"ultravox.{command}".split(), "--config_path", file.name], count)
     return True
 
 
@@ -89,7 +89,8 @@ def train_settings(keys: dict[str, Any]) -> TrainSettings:
 
 def train(**keys: Any) -> TrainResult:
     settings = train_settings(keys)
-    if not _ran_on_new_ranks("train", settings, settings.backend):
+    count = processes_to_start(settings.backend, settings.num_processes, settings.device)
+    if not _ran_on_new_ranks("train", settings, count):
         # transformers moves to XLA whenever torch_xla can be imported.
         os.environ["USE_TORCH_XLA"] = str(int(settings.backend == "xla"))
         with heavy_imports():
@@ -113,7 +114,8 @@ def evaluate(**keys: Any) -> Scores:
     settings = convert({key: value for key, value in given.items() if key not in training - own}, EvaluateSettings)
     settings.check()
     settings.output_dir = settings.output_dir or "runs/evaluation"
-    if not _ran_on_new_ranks("evaluate", settings, "fsdp" if settings.use_fsdp else "auto"):
+    count = processes_to_start("fsdp" if settings.use_fsdp else "auto", settings.num_processes, settings.device)
+    if not _ran_on_new_ranks("evaluate", settings, count):
         with heavy_imports():
             from ultravox.evaluation import run
 
@@ -134,6 +136,12 @@ def export(**keys: Any) -> str:
 
 def prepare(task: str, /, **keys: Any) -> Any:
     settings = convert(in_our_keys(over_files(keys)) if task == "check" else over_files(keys), TASKS[task])
+    if isinstance(settings, SharedTaskSettings):
+        with heavy_imports():
+            from ultravox.preparing.processes import processes_for
+
+        if _ran_on_new_ranks(f"prepare {task}", settings, processes_for(settings)):
+            return Path(settings.output).expanduser()
     result = importlib.import_module(f"ultravox.preparing.{task}").run(settings)
     return Path(settings.output).expanduser() if result is None else result
 

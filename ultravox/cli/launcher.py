@@ -12,15 +12,12 @@ from pathlib import Path
 
 from ultravox.cli.terminal import ERROR_FILE_VARIABLE, RankFailed
 from ultravox.model.input_errors import InputError
+from ultravox.runtime.cores import threads_for_each_of
 from ultravox.runtime.stopping import STOPPED_STATUS, Stopped, handling_sigterm
 
 RENDEZVOUS_VARIABLE = "ULTRAVOX_RENDEZVOUS"
 _LAUNCHER_VARIABLE = "ULTRAVOX_LAUNCHER_PID"
 _POLL_SECONDS = 0.05
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def started_by_launcher() -> bool:
@@ -49,10 +46,10 @@ def launch(python_arguments: Sequence[str], count: int) -> None:
     with tempfile.TemporaryDirectory(prefix="ultravox-ranks-") as scratch:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         shared = {
-            "OMP_NUM_THREADS": str(max(usable_cores() // count, 1)),
             "GLOO_SOCKET_IFNAME": loopback,
             "NCCL_SOCKET_IFNAME": loopback,
             **os.environ,
+            **threads_for_each_of(count),
             "WORLD_SIZE": str(count),
             "LOCAL_WORLD_SIZE": str(count),
             "MASTER_ADDR": "127.0.0.1",
@@ -86,9 +83,8 @@ def _supervise(ranks: list[subprocess.Popen[bytes]], errors: list[Path]) -> None
         statuses = [process.poll() for process in ranks]
         if killed := [rank for rank, status in enumerate(statuses) if status is not None and status < 0]:
             cause = signal.Signals(-ranks[killed[0]].returncode)
-            raise RankFailed(
-                f"error: rank {killed[0]} was killed by {cause.name}. Continue with --resume.", 128 + cause
-            )
+            advice = "To continue, run the command again (train with --resume)."
+            raise RankFailed(f"error: rank {killed[0]} was killed by {cause.name}. {advice}", 128 + cause)
         if failed := [rank for rank, status in enumerate(statuses) if status not in (None, 0, STOPPED_STATUS)]:
             # The earliest error is the cause; later ones only say that a peer went away.
             written = sorted((file for file in errors if file.exists()), key=lambda file: file.stat().st_mtime_ns)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 import simple_parsing
 
 from ultravox.cli.typed_values import convert, normal_key, suggestion
-from ultravox.cli.yaml_files import merge, parse_yaml, read_yaml
+from ultravox.cli.yaml_files import RecipeLoader, merge, parse_yaml, read_yaml
 from ultravox.model.input_errors import InputError
 
 Settings = TypeVar("Settings")
@@ -93,7 +93,7 @@ def over_files(keys: dict[str, Any]) -> dict[str, Any]:
     """`keys` laid over the YAML files that their `config_path` names."""
     keys = json.loads(json.dumps(keys, default=str))  # as YAML would hold them: paths as text, tuples as lists
     files = convert(keys.pop("config_path", None), list[str], "config_path")
-    return merge(*map(read_yaml, files), keys)
+    return merge(*(read_yaml(file, RecipeLoader) for file in files), keys)
 
 
 def parse_settings(settings_class: type[Settings], argv: Sequence[str], program: str, about: str | None) -> Settings:

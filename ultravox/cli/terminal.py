@@ -29,11 +29,14 @@ class RankFailed(RuntimeError):
         self.status = status
 
 
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
+
+
 def configure_output() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    first_rank = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
-    if not (first_rank and sys.stderr.isatty()):
+    if not (is_first_rank() and sys.stderr.isatty()):
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -43,7 +46,7 @@ def configure_output() -> None:
         logging.getLogger(name).setLevel(logging.ERROR)
     log = logging.getLogger("ultravox")
     log.handlers = [logging.StreamHandler()]
-    log.setLevel(logging.INFO if first_rank else logging.ERROR)
+    log.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
     log.propagate = False
 
 

@@ -1,6 +1,7 @@
 """Reads and layers YAML files of settings."""
 
 import itertools
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ import yaml
 
 from ultravox.cli.typed_values import normal_key
 from ultravox.model.input_errors import InputError
+
+log = logging.getLogger(__name__)
 
 _MAX_FILE_BYTES = 1 << 20
 _MAX_DEPTH = 50
@@ -19,9 +22,9 @@ _MAX_EXPANDED_SIZE = 4 << 20
 class SettingsLoader(yaml.SafeLoader):
     """Refuses repeated keys, and what would grow without bound. No setting is a date, so a date stays text."""
 
-    def __init__(self, stream: str | bytes) -> None:
+    def __init__(self, stream: str | bytes, source: str = "") -> None:
         super().__init__(stream)
-        self._open_nodes = 0
+        self.source, self._open_nodes = source, 0
         self._measures: dict[yaml.Node, tuple[int, int]] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -48,11 +51,14 @@ class SettingsLoader(yaml.SafeLoader):
             raise yaml.YAMLError(f"the number on line {node.start_mark.line + 1} has over {_MAX_DIGITS} digits")
         return self.construct_yaml_int(node)
 
+    def meet_again(self, key: str, line: int) -> None:
+        raise yaml.YAMLError(f"the key '{key}' is set twice (line {line})")
+
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if str(key.value) in seen:
-                raise yaml.YAMLError(f"the key '{key.value}' is set twice (line {key.start_mark.line + 1})")
+                self.meet_again(str(key.value), key.start_mark.line + 1)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
@@ -61,9 +67,16 @@ SettingsLoader.add_constructor("tag:yaml.org,2002:int", SettingsLoader.construct
 SettingsLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
+class RecipeLoader(SettingsLoader):
+    """Of a repeated key the last value counts, as in the original Ultravox trainer, whose example recipe has one."""
+
+    def meet_again(self, key: str, line: int) -> None:
+        log.warning("%s sets '%.200s' again on line %d. Only the last value counts.", self.source, key, line)
+
+
 def parse_yaml(text: str | bytes, name: str, loader: type[SettingsLoader] = SettingsLoader) -> Any:
     try:
-        return yaml.load(text, loader)
+        return loader(text, name).get_single_data()
     except (yaml.YAMLError, ValueError, LookupError) as error:  # PyYAML lets int() and its own tables raise
         raise InputError(f"{name} is not valid YAML: {' '.join(str(error).split()):.400}") from error
 

@@ -61,7 +61,16 @@ def catalog_entry(name: str) -> SetEntry | None:
         for task in corpus.get("tasks", [None]):
             if match := re.fullmatch(f"{pattern}-{task}" if task else pattern, wanted):
                 return _fill(corpus, task, match.groupdict(), name)
+        if match := re.fullmatch(pattern, wanted):
+            return _fill(corpus, "bare", match.groupdict(), name)
     return None
+
+
+def _catalog_base(name: str) -> SetEntry | None:
+    if fields := _catalog()["repositories"].get(name):
+        bare = _catalog()["tasks"]["bare"] | {"assistant_template": fields["transcript_template"], "eval_config": None}
+        return convert(bare | fields | {"name": name}, SetEntry)
+    return catalog_entry(name)
 
 
 def catalog_examples() -> list[str]:
@@ -78,7 +87,7 @@ def _inherit(entry: SetEntry, entries: Sequence[SetEntry], heirs: tuple[str, ...
     if entry.base is None:
         return entry
     # An entry may extend the catalog's set of its own name.
-    base = next((own for own in entries if own.name == entry.base != entry.name), None) or catalog_entry(entry.base)
+    base = next((own for own in entries if own.name == entry.base != entry.name), None) or _catalog_base(entry.base)
     if base is None or entry.base in heirs:
         problem = "is not in data_sets or the catalog" if base is None else "inherits from it in turn"
         raise InputError(f"The base '{entry.base}' of the set '{entry.name}' {problem}.")

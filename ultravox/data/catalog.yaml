@@ -1,5 +1,5 @@
 # Public corpora by name. `for_each` repeats an entry for each value of $ID; $LANGUAGE is that language's name, and
-# $SUBSET the id as the corpus spells it. Each of `tasks` makes a set named CORPUS-TASK.
+# $SUBSET the id as the corpus spells it. Each of `tasks` makes a set named CORPUS-TASK. CORPUS alone is `bare`.
 
 tasks:
   transcription:
@@ -10,6 +10,26 @@ tasks:
     user_template: "Continue the following $LANGUAGE text in under 50 words: <|audio|>"
     assistant_template: "{{ continuation }}"
     eval_config: {metric: bleu, args: {lang_id: $LANG_ID}}
+  bare:
+    user_template: <|audio|>
+    assistant_template: $TRANSCRIPT
+    eval_config: {metric: wer, args: {lang_id: $LANG_ID}}
+
+# Only a `base`, for an entry that gives its own subset and splits. These are `bare` unless they say otherwise.
+repositories:
+  librispeech: {path: fixie-ai/librispeech_asr, transcript_template: "{{ text_proc.format_asr_text(text) }}"}
+  commonvoice: {path: fixie-ai/common_voice_17_0, transcript_template: "{{ sentence }}"}
+  multilingual_librispeech: {path: fixie-ai/multilingual_librispeech, transcript_template: "{{ transcript }}"}
+  indicvoices: {path: fixie-ai/IndicVoices_a, transcript_template: "{{ text }}"}
+  shrutilipi: {path: fixie-ai/Shrutilipi_a, transcript_template: "{{ text }}"}
+  kathbath: {path: fixie-ai/Kathbath, transcript_template: "{{ text }}"}
+  fleurs: {path: google/fleurs, transcript_template: "{{ transcription }}"}
+  covost2:
+    path: fixie-ai/covost2
+    transcript_template: "{{ sentence }}"
+    user_template: "Translate the following into {{ target }}, and write nothing else: <|audio|>"
+    assistant_template: "{{ translation }}"
+    eval_config: {metric: bleu}
 
 aliases:
   peoplespeech: peoplespeech-clean-transcription

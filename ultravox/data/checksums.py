@@ -16,6 +16,7 @@ from ultravox.data.data_set import DataSet
 from ultravox.data.layouts.clip_columns import locate, read_clips
 from ultravox.data.sources.arrow import file_fingerprint
 from ultravox.model.input_errors import InputError
+from ultravox.runtime.progress import tracked
 
 _SAMPLED_FILES = 1000
 # From each end of a file: together, half a minute of 16 kHz WAV.
@@ -53,7 +54,10 @@ def clips_checksum(data_set: DataSet) -> str | None:
     if not sampled:
         return None
     size = functools.lru_cache(maxsize=16)(_size)  # the segments of a recording come together
-    return _checksum(sampled, (size(*named) for named in data_set.source.audio_paths(data_set.size)))
+    paths = tracked(
+        data_set.source.audio_paths(data_set.size), f"Checking {data_set.entry.name}", data_set.size, "clip"
+    )
+    return _checksum(sampled, (size(*named) for named in paths))
 
 
 def noise_checksum(augmentations: list[Augmentation]) -> str | None:

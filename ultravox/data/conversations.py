@@ -100,6 +100,8 @@ def _turns(record: Record, columns: dict[str, Any], entry: SetEntry, clips: int)
         names = ", ".join(map(column_name, record.values))
         raise InputError(f"The row has no 'audio', 'prompt' or 'messages'. Its columns are: {names}.")
     others = [turn for turn in turns if turn["role"] != "system"]
+    if entry.system_prompt_template == "":  # as ignore_system_prompt sets it
+        return others
     if entry.system_prompt_template is not None:
         return [{"role": "system", "content": render_template(entry, "system_prompt_template", record.values)}, *others]
     if "system" in columns and others == turns and (system := _text(columns["system"], "system")):

@@ -67,6 +67,14 @@ class Mix:
         self._stretch = functools.lru_cache(maxsize=2)(self._plan_stretch)
         self._order = functools.lru_cache(maxsize=2 * len(sets))(self._plan_pass)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a reading process that is not forked, as on macOS."""
+        return Mix, (self.sets, self.global_batch, self.seed, self.shuffle)
+
+    @property
+    def has_streams(self) -> bool:
+        return any(data_set.source.is_stream for data_set in self.sets)
+
     def _plan_stretch(self, epoch: int, stretch: int) -> list[Draw]:
         before, after = self._drawn_before[stretch : stretch + 2]
         turns = np.repeat(np.arange(len(self.sets)), after - before)

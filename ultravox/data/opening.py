@@ -2,13 +2,15 @@
 
 import bisect
 import collections
+import functools
 import glob
 import hashlib
 import itertools
 import logging
+import operator
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,15 +24,20 @@ from ultravox.data.layouts.lhotse_cuts import LhotseCuts, is_cut
 from ultravox.data.settings import CROSS_ENTROPY, LONGEST_CLIP_SECONDS, DatasetArgs, SetChoice, SetEntry
 from ultravox.data.sources.arrow import is_saved_dataset, open_parquet, open_saved_dataset
 from ultravox.data.sources.delimited import DelimitedText
+from ultravox.data.sources.hub import repository_splits, shards_of
 from ultravox.data.sources.json_files import open_json
 from ultravox.data.sources.kaldi_folders import INDEX_FILE, KaldiFolder
 from ultravox.data.sources.recordings import LABEL_SUFFIXES, Labels, Recordings, is_recording
 from ultravox.data.sources.records import Record, Source
-from ultravox.data.sources.streams import Stream, repository_files
+from ultravox.data.sources.streams import Stream, shard_sizes
 from ultravox.data.sources.text_files import unzipped_name
 from ultravox.model.input_errors import InputError
+from ultravox.runtime.progress import tracked
 
 log = logging.getLogger(__name__)
+
+# Runs a function on one rank, and gives every rank its result: `Ranks.on_first`.
+OnOneRank = Callable[[Callable[[], Any]], Any]
 
 _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
@@ -136,7 +143,8 @@ def _open_folder(folder: Path, entry: SetEntry, use: str, cache_folder: Path) ->
     kaldi = [file for file in files if file.name == INDEX_FILE]
     shards = [file for file in files if file.name.lower().endswith((".parquet", *_TAR_SUFFIXES))]
     if shards and (entry.subset or entry.splits or (folder / "README.md").exists()):
-        return Stream(repository_files(str(folder), entry.subset, split_names(entry, use)), cache_folder)
+        by_split = repository_splits(str(folder), entry.subset)
+        return Stream(shards_of(str(folder), by_split, split_names(entry, use)), cache_folder)
     # Never all of a folder's manifests at once, as that would train on its test split.
     for name in ("metadata", *split_names(entry, use)):
         beside = [file for file in tables if file.parent == folder and unzipped_name(file).stem == name]
@@ -185,10 +193,21 @@ def local_files(entry: SetEntry) -> list[Path] | None:
     raise InputError(f"'{entry.path}' is not a file or a known set. {suggestion(str(path), catalog_examples())}")
 
 
-def open_source(entry: SetEntry, use: str, cache_folder: Path) -> Source:
-    files = local_files(entry)
-    if files is None:
-        return Stream(repository_files(str(entry.path), entry.subset, split_names(entry, use)), cache_folder)
+def _open_on_hub(
+    entry: SetEntry, use: str, cache_folder: Path, splits_of: Callable[..., Any], on_one_rank: OnOneRank
+) -> Source:
+    """One rank asks, as the Hub limits the rate of requests. All ranks then also read the same commit."""
+
+    def ask() -> tuple[list[str], list[int]]:
+        splits = split_names(entry, use)
+        files = shards_of(str(entry.path), splits_of(str(entry.path), entry.subset), splits)
+        return files, shard_sizes(files, cache_folder)
+
+    files, sizes = on_one_rank(ask)
+    return Stream(files, cache_folder, sizes)
+
+
+def _open_locally(files: list[Path], entry: SetEntry, use: str, cache_folder: Path) -> Source:
     if len(files) == 1 and files[0].is_dir():
         return _open_folder(files[0], entry, use, cache_folder)
     return _open_files(files, entry, cache_folder)
@@ -205,12 +224,18 @@ def open_sets(
     use: str,
     loss_function: str = CROSS_ENTROPY,
     cache_dir: str | None = None,
+    on_one_rank: OnOneRank = operator.call,
 ) -> list[DataSet]:
-    sets = []
-    for choice in choices:
+    sets, cache_folder = [], cache_folder_of(cache_dir)
+    splits_of = functools.cache(repository_splits)  # a corpus often makes two sets
+    for choice in tracked(choices, "Opening the data", len(choices), "set"):
         entry = resolve_entry(choice.name, entries)
         entry = replace(entry, text_only=True) if choice.text_only else entry
-        source = open_source(entry, use, cache_folder_of(cache_dir))
+        entry = replace(entry, system_prompt_template="") if args.ignore_system_prompt else entry
+        if (files := local_files(entry)) is None:
+            source = _open_on_hub(entry, use, cache_folder, splits_of, on_one_rank)
+        else:
+            source = _open_locally(files, entry, use, cache_folder)
         if source.size == 0:
             raise InputError(f"{choice.name} has no rows.")
         size, loss = min(source.size, args.max_samples or source.size), choice.loss_function or loss_function

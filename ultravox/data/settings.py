@@ -48,6 +48,8 @@ class DatasetArgs:
     """Shuffle training rows (the default). Validation and scores do not depend on the order."""
     shuffle_seed: int | None = None
     """Seed of the order. Unset: the run's seed."""
+    ignore_system_prompt: bool = False
+    """Leave out the rows' system messages."""
 
     def check(self, key: str) -> None:
         self.max_samples = None if self.max_samples == -1 else self.max_samples

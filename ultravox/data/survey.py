@@ -15,6 +15,7 @@ from ultravox.data.layouts.templates import TEMPLATE_KEYS
 from ultravox.data.settings import SetEntry
 from ultravox.data.sources.records import column_name, is_present
 from ultravox.model.input_errors import InputError
+from ultravox.runtime.progress import tracked
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +113,8 @@ def survey(data_set: DataSet, rows: Iterable[Row] | None = None) -> Survey:
         found.add(row)
     if not (found.with_audio or data_set.entry.text_only) and found.rows < data_set.size:
         found = Survey(data_set)
-        for row in data_set.spread(_SEARCHED_ROWS):
+        count = min(data_set.size, _SEARCHED_ROWS)
+        for row in tracked(data_set.spread(count), f"Looking for audio in {data_set.entry.name}", count, "row"):
             found.add(row)
             if found.with_audio and found.rows >= SAMPLED_ROWS:
                 break
@@ -131,7 +133,8 @@ def check_surveys(training: Sequence[Survey], others: Sequence[Survey]) -> None:
 
 def checked_surveys(training: Sequence[DataSet], others: Sequence[DataSet]) -> list[Survey]:
     """For the start of a run."""
-    surveys = [survey(data_set) for data_set in (*training, *others)]
+    sets = [*training, *others]
+    surveys = [survey(data_set) for data_set in tracked(sets, "Surveying the data", len(sets), "set")]
     check_surveys(surveys[: len(training)], surveys[len(training) :])
     return surveys
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from ultravox.data.augment.augmentation import Augmentation, augment
 from ultravox.data.conversations import Conversation, read_conversation
@@ -22,6 +21,7 @@ from ultravox.model.chat.reply_reading import Reply
 from ultravox.model.input_errors import InputError
 from ultravox.model.request import CheckedRequest, Options, Preparer, Request
 from ultravox.runtime.journal import Journal
+from ultravox.runtime.progress import tracked
 from ultravox.runtime.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -131,7 +131,8 @@ class Answerer:
         if not data_set.source.is_stream:
             order.sort(key=lambda index: -estimated_seconds(data_set.source.metadata(index)))
         size = self.batch_size * ranks.size
-        for start in tqdm(range(0, len(order), size), f"Answering {label}", disable=None if ranks.is_first else True):
+        starts = range(0, len(order), size)
+        for start in tracked(starts, f"Answering {label}", len(starts), "batch"):
             began, own = time.perf_counter(), order[start + ranks.rank : start + size : ranks.size]
             parts = ranks.gather(self._batch(data_set, own, respond, from_text))
             record = {"label": label, "parts": parts, "seconds": time.perf_counter() - began}

@@ -95,12 +95,14 @@ def score_model(
 
 
 def evaluate(settings: EvaluateSettings) -> None:
-    args = settings.eval_dataset_args
-    sets = open_sets(settings.eval_sets, settings.data_sets, args, "test", cache_dir=settings.cache_dir)
+    tune_allocator(settings.use_fsdp)
+    args, ranks = settings.eval_dataset_args, join_ranks(choose_device(settings.device))
+    sets = open_sets(
+        settings.eval_sets, settings.data_sets, args, "test", cache_dir=settings.cache_dir, on_one_rank=ranks.on_first
+    )
     log_surveys(checked_surveys([], sets))
     read_augmentations(settings.eval_augmentations, "eval_augmentations")
-    tune_allocator(settings.use_fsdp)
-    ranks, source = join_ranks(choose_device(settings.device)), local_source(portable_id(settings.model))
+    source = local_source(portable_id(settings.model))
     processor = UltravoxProcessor.from_pretrained(source)
     config = processor.config
     config.dtype = choose_dtype(settings.data_type, ranks.device.type, config.needs_float32)

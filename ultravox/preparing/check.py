@@ -24,6 +24,7 @@ from ultravox.model.input_errors import InputError
 from ultravox.preparing.jobs import write_jsonl
 from ultravox.preparing.settings import CheckSettings
 from ultravox.runtime.journal import journal
+from ultravox.runtime.progress import tracked
 from ultravox.training.batching.batches import Collator
 from ultravox.training.batching.examples import ExampleMaker
 from ultravox.training.setup.demo import DEMO_SETTINGS
@@ -145,12 +146,13 @@ def run(settings: CheckSettings) -> list[dict[str, Any]]:
         return [_examine(data_set.row(index), maker) for data_set, index in places[batch.start : batch.stop]]
 
     with journal(cache_folder_of(settings.cache_dir) / "checks" / name, name) as opened:
-        opened.work_through(len(places), _BATCH_ROWS, examine, "Checking")
+        opened.work_through(len(places), _BATCH_ROWS, lambda batches: map(examine, batches), "Checking")
         in_order = list(itertools.chain.from_iterable(opened.results()))
     pending = iter(in_order)
     facts = [list(itertools.islice(pending, data_set.size)) for data_set in sets]
     # A stream is sampled, as all its rows would have to be fetched again.
-    surveys = [survey(one, None if one.source.is_stream else one.spread(one.size)) for one in sets]
+    whole = (tracked(one.spread(one.size), f"Surveying {one.entry.name}", one.size, "row") for one in sets)
+    surveys = [survey(one, None if one.source.is_stream else rows) for one, rows in zip(sets, whole, strict=True)]
     lines = [line for found, rows in zip(surveys, facts, strict=True) for line in _describe(found, rows)]
     lines += _overlaps(facts)
     shown = next((number for number, row in enumerate(in_order) if "skipped" not in row), None)

@@ -10,10 +10,12 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ultravox.cli.value_checks import at_least, one_of
 from ultravox.data.clips import Clip
 from ultravox.data.conversations import columns_of, read_whole_conversation
-from ultravox.data.data_set import Row, SkippedRow
+from ultravox.data.data_set import DataSet, Row, SkippedRow
 from ultravox.data.layouts.clip_columns import read_clips
 from ultravox.data.opening import open_sets
 from ultravox.data.settings import DatasetArgs, SetChoice
@@ -27,6 +29,8 @@ from ultravox.preparing.settings import TaskSettings
 from ultravox.runtime.durable_files import explained_write_errors
 from ultravox.runtime.journal import journal
 from ultravox.runtime.outputs import JOURNAL, STAGED, publish, refuse_taken, work_folder, workspace
+from ultravox.runtime.ranks import Ranks
+from ultravox.runtime.shared_work import assist, leading, map_on_ranks
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +40,7 @@ _STANDARD_COLUMNS = (
 )
 _COUNTS = ("batch_size", "max_tokens", "rows_per_shard", "max_samples")
 _SPAN_COLUMNS = ("start", "end", "channel", "audio_track")
+_ALONE = Ranks(torch.device("cpu"))
 
 
 def _write_rows(path: Path, rows: Iterable[Any]) -> None:
@@ -110,30 +115,38 @@ def _span_of(clip: Clip) -> Values:
     return {name: value for name, value in span if value is not None}
 
 
+def open_input(settings: TaskSettings, ranks: Ranks = _ALONE) -> DataSet:
+    if not (settings.input and settings.output):
+        raise InputError("Give --input and --output.")
+    at_least(1, settings, *(key for key in _COUNTS if hasattr(settings, key)))
+    use = one_of("input_split", settings.input_split, ("train", "validation", "test"))
+    choices, args = [SetChoice(settings.input)], DatasetArgs(max_samples=settings.max_samples)
+    return open_sets(choices, settings.data_sets, args, use, cache_dir=settings.cache_dir, on_one_rank=ranks.on_first)[
+        0
+    ]
+
+
 class Job:
-    def __init__(self, settings: TaskSettings, into_folder: bool = False) -> None:
-        if not (settings.input and settings.output):
-            raise InputError("Give --input and --output.")
-        at_least(1, settings, *(key for key in _COUNTS if hasattr(settings, key)))
-        use = one_of("input_split", settings.input_split, ("train", "validation", "test"))
-        args = DatasetArgs(max_samples=settings.max_samples)
-        (self.data_set,) = open_sets(
-            [SetChoice(settings.input)], settings.data_sets, args, use, cache_dir=settings.cache_dir
-        )
-        self.settings, self._into_folder = settings, into_folder
+    """The first rank owns the work folder, and reads the rows. The others work on batches, and stage their clips."""
+
+    def __init__(self, settings: TaskSettings, into_folder: bool = False, ranks: Ranks = _ALONE) -> None:
+        self.data_set = open_input(settings, ranks)
+        self.settings, self._into_folder, self._ranks = settings, into_folder, ranks
         self.output = Path(settings.output).expanduser().absolute() if into_folder else manifest_path(settings.output)
         self.folder, self._name = (self.output, "prepare") if into_folder else (self.output.parent, self.output.name)
         self.staged = work_folder(self.folder, self._name) / STAGED
-        with workspace(self.folder, self._name) as work:  # before any model loads
-            refuse_taken(*sorted(set(self.output.iterdir()) - {work}) if into_folder else [self.output])
+        self._audio_name = ranks.on_first(self._claim_audio_folder)  # before any model loads
+
+    def _claim_audio_folder(self) -> str:
+        with workspace(self.folder, self._name) as work:
+            refuse_taken(*sorted(set(self.output.iterdir()) - {work}) if self._into_folder else [self.output])
             # The rows that a killed job finished already name its folder of clips.
             begun = [path.name for path in self.staged.iterdir() if path.is_dir()]
-        self._audio_name = (
-            "audio" if into_folder else next(iter(begun), free_name(self.folder, self.output.stem, "_audio"))
-        )
+        return "audio" if self._into_folder else next(iter(begun), free_name(self.folder, self.output.stem, "_audio"))
 
     def write(self, name: str, rows: Iterable[Any]) -> None:
-        _write_rows(self.staged / name, rows)
+        if self._ranks.is_first:
+            _write_rows(self.staged / name, rows)
 
     def save_audio(self, name: str, content: bytes) -> str:
         """Returns the path that a row gives for it."""
@@ -162,19 +175,19 @@ class Job:
         """For work that cannot be finished with these options, so that the corrected command finds the output free."""
         self.staged.with_name(JOURNAL).unlink()
 
-    def _versions(self, indices: range, files_of: Callable[[Path], list[Path]]) -> list[list[int]]:
+    def _versions(self, rows: Iterable[Row], files_of: Callable[[Path], list[Path]]) -> list[list[int]]:
         """Of the files that the rows name. The set's fingerprint covers the rows, and any audio inside them."""
         files: list[Path] = []
-        for row in [] if self.data_set.source.is_stream else map(self.data_set.row, indices):
+        for row in [] if self.data_set.source.is_stream else rows:
             with contextlib.suppress(InputError):
                 clips = read_clips(columns_of(row.record, row.entry), row.record.folder)
                 files += [file for clip in clips if isinstance(clip.file, str) for file in files_of(Path(clip.file))]
         return list(map(file_version, files))
 
     def _batch(
-        self, indices: range, read: Callable[[Row, int], Any], finish: Callable[[list[Any]], list[Any]]
+        self, rows: dict[int, Row], read: Callable[[Row, int], Any], finish: Callable[[list[Any]], list[Any]]
     ) -> Values:
-        rows, kept, problems = {index: self.data_set.row(index) for index in indices}, {}, {}
+        kept, problems = {}, {}
         for index, row in rows.items():
             try:
                 kept[index] = read(row, index)
@@ -185,7 +198,7 @@ class Job:
         try:
             results = dict(zip(kept, finish(list(kept.values())) if kept else [], strict=False))
         except InputError as error:
-            first = rows[indices[0]].record
+            first = rows[min(rows)].record
             raise InputError(f"In the {len(rows)} row(s) from {first.file}, line {first.line}: {error}") from error
         problems |= {index: result for index, result in results.items() if isinstance(result, InputError)}
         skipped = [dataclasses.asdict(SkippedRow.of(rows[index], problems[index])) for index in sorted(problems)]
@@ -204,20 +217,32 @@ class Job:
         """`read` takes each row, and `finish` each batch of what it gave. Yields a way to go through the results.
 
         A row is left out, and listed, if `read` raises InputError, or `finish` gives one in its place. `tools` is the
-        version of the model or voices, and `files_of` is what the task reads for a recording.
+        version of the model or voices, and `files_of` is what the task reads for a recording. Only the first rank
+        gets results.
         """
 
-        def work(indices: range) -> Values:
-            return {"versions": self._versions(indices, files_of)} | self._batch(indices, read, finish)
+        def work(batch: dict[int, Row]) -> Values:
+            with explained_write_errors(self.output):
+                return {"versions": self._versions(batch.values(), files_of)} | self._batch(batch, read, finish)
+
+        def work_on_ranks(batches: Iterator[range]) -> Iterator[Values]:
+            return map_on_ranks(self._ranks, work, ({at: self.data_set.row(at) for at in one} for one in batches))
 
         def changed(batches: Iterator[Values]) -> Iterator[int]:
             for number, batch in enumerate(batches):
-                if batch["versions"] != self._versions(rows[number * batch_size :][:batch_size], files_of):
+                own = map(self.data_set.row, rows[number * batch_size :][:batch_size])
+                if batch["versions"] != self._versions(own, files_of):
                     yield number
 
-        rows, fingerprint = range(self.data_set.size), self.data_set.source.fingerprint
-        identity = [type(self.settings).__name__, dataclasses.asdict(self.settings), fingerprint, tools]
+        if not self._ranks.is_first:
+            assist(self._ranks, work)
+            yield lambda: iter(())
+            return
+        rows, options = range(self.data_set.size), dataclasses.asdict(self.settings)
+        options.pop("num_processes", None)  # the batches are the same on any number
+        identity = [type(self.settings).__name__, options, self.data_set.source.fingerprint, tools]
         with (
+            leading(self._ranks),
             workspace(self.folder, self._name) as folder,
             explained_write_errors(self.output),
             journal(folder / JOURNAL, identity) as opened,
@@ -225,7 +250,7 @@ class Job:
             opened.keep_first(next(changed(opened.results()), opened.batches_done))
             for manifest in self.staged.glob("*.jsonl"):
                 manifest.unlink()  # a killed job's, which is written anew, perhaps under another name
-            opened.work_through(len(rows), batch_size, work, label)
+            opened.work_through(len(rows), batch_size, work_on_ranks, label)
             skipped = [row for batch in opened.results() for row in batch["skipped"]]
             if len(skipped) == len(rows):
                 self.abandon()

@@ -14,7 +14,8 @@ from ultravox.model.chat.reply_reading import Reply
 from ultravox.model.input_errors import InputError
 from ultravox.preparing.jobs import Job, Values, model_version, plain_columns
 from ultravox.preparing.settings import RespondSettings
-from ultravox.runtime.hardware import own_device, tune_allocator
+from ultravox.runtime.hardware import choose_device, tune_allocator
+from ultravox.runtime.ranks import join_ranks
 
 log = logging.getLogger(__name__)
 
@@ -61,14 +62,11 @@ def _with_reply(values: Values, reply: Reply) -> Values:
 def run(settings: RespondSettings) -> None:
     if not settings.model:
         raise InputError("Give --model: the LLM that you will train with.")
-    prompt, job = _prompt(settings), Job(settings)
+    prompt, url = _prompt(settings), settings.server_url
+    ranks = join_ranks("cpu" if url else choose_device(settings.device))
+    job = Job(settings, ranks=ranks)
     tune_allocator()
-    url = settings.server_url
-    model = (
-        ServerModel(url, settings.model)
-        if url
-        else LocalModel(settings.model, own_device(settings.device), settings.data_type)
-    )
+    model = ServerModel(url, settings.model) if url else LocalModel(settings.model, ranks.device, settings.data_type)
 
     def read(row: Row, index: int) -> tuple[Values, Chat]:
         values = plain_columns(row)

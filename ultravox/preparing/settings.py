@@ -7,6 +7,8 @@ from ultravox.cli.layered_settings import structured
 from ultravox.data.settings import SetChoice, SetEntry
 from ultravox.training.setup.settings import TrainSettings
 
+SPOKEN_BATCH_ROWS = 16
+
 
 @dataclass
 class CheckSettings(TrainSettings):
@@ -79,7 +81,13 @@ class ExpandSettings:
 
 
 @dataclass
-class ModelTaskSettings(TaskSettings):
+class SharedTaskSettings(TaskSettings):
+    num_processes: int | None = None
+    """Processes that share the rows. Unset: one per GPU or, for speak, one per core."""
+
+
+@dataclass
+class ModelTaskSettings(SharedTaskSettings):
     batch_size: int = 16
     """Rows at a time."""
     device: str = "auto"
@@ -117,7 +125,7 @@ class TranscribeSettings(ModelTaskSettings):
 
 
 @dataclass
-class SpeakSettings(TaskSettings):
+class SpeakSettings(SharedTaskSettings):
     """Voice the text column with Piper. In a row's messages, the clip takes the sentence's place."""
 
     voices: list[str] = structured()

@@ -17,12 +17,12 @@ from ultravox.data.data_set import Row
 from ultravox.model.audio.waveforms import SAMPLE_RATE, resample
 from ultravox.model.input_errors import InputError, first_line, require
 from ultravox.preparing.jobs import Job, Values, file_version, plain_columns
-from ultravox.preparing.settings import SpeakSettings
+from ultravox.preparing.settings import SPOKEN_BATCH_ROWS, SpeakSettings
 from ultravox.preparing.spoken_turns import spoken_messages, unanswered
+from ultravox.runtime.ranks import join_ranks
 
 # Trained on public-domain recordings.
 DEFAULT_VOICES = ("en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high")
-_BATCH_ROWS = 16
 _MAX_CHARACTERS = 5000
 _MAX_TAKES = 100
 # spokenform would read "5 in the morning" as inches, and 007 as seven. Piper reads both rightly.
@@ -88,7 +88,7 @@ def run(settings: SpeakSettings) -> None:
     if not (0 if settings.noise_share else 1) <= settings.takes <= _MAX_TAKES:
         raise InputError(f"--takes must be from 1 to {_MAX_TAKES}, or 0 with --noise_share, not {settings.takes}.")
     at_least(0, settings, "seed")
-    paces, job = _paces(settings), Job(settings)
+    paces, job = _paces(settings), Job(settings, ranks=join_ranks("cpu"))
     voices = [(Path(name).name, load_voice(name)) for name in settings.voices or DEFAULT_VOICES if settings.takes]
 
     def saved(values: Values, samples: np.ndarray, index: int, ending: str) -> Values:
@@ -115,5 +115,5 @@ def run(settings: SpeakSettings) -> None:
         return rows
 
     versions = [file_version(name + ending) for name in settings.voices for ending in ("", ".json")]
-    with job.run("Speaking", _BATCH_ROWS, read, tools=versions) as results:
+    with job.run("Speaking", SPOKEN_BATCH_ROWS, read, tools=versions) as results:
         job.write(job.output.name, (row for rows in results() for row in rows))

@@ -13,7 +13,8 @@ from ultravox.model.input_errors import InputError
 from ultravox.preparing.jobs import Job, Values, model_version, plain_columns
 from ultravox.preparing.settings import TranscribeSettings
 from ultravox.preparing.speech_spans import has_speech
-from ultravox.runtime.hardware import own_device
+from ultravox.runtime.hardware import choose_device
+from ultravox.runtime.ranks import join_ranks
 
 # Whisper's own sign of a loop is a text that compresses this well. Long speech does too, so it is judged in parts.
 _LOOP_COMPRESSION, _PART_CHARACTERS = 2.4, 400
@@ -25,8 +26,9 @@ def _is_loop(text: str) -> bool:
 
 
 def run(settings: TranscribeSettings) -> None:
-    job = Job(settings)
-    transcriber = Transcriber(settings.model, settings.language, own_device(settings.device), settings.data_type)
+    ranks = join_ranks(choose_device(settings.device))
+    job = Job(settings, ranks=ranks)
+    transcriber = Transcriber(settings.model, settings.language, ranks.device, settings.data_type)
 
     def read(row: Row, index: int) -> tuple[Values, list[np.ndarray]]:
         values = plain_columns(row)

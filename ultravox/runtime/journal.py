@@ -5,14 +5,13 @@ import itertools
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from ultravox.model.input_errors import InputError
 from ultravox.runtime.durable_files import explained_write_errors, locked
+from ultravox.runtime.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -47,16 +46,17 @@ class Journal:
         return map(json.loads, itertools.islice(self._lines(), 1, None))
 
     def work_through(
-        self, rows: int, batch_size: int, work: Callable[[range], Any], label: str, unit: str = "row"
+        self, rows: int, batch_size: int, work: Callable[[Iterator[range]], Iterable[Any]], label: str
     ) -> None:
+        """`work` takes the batches that are left, and gives their results in order."""
         done = min(self.batches_done * batch_size, rows)
         if done:
-            log.info("Continuing after %s %d of %d.", unit, done, rows)
-        with tqdm(desc=label, initial=done, total=rows, unit=unit, disable=None) as bar:
-            for start in range(done, rows, batch_size):
-                batch = range(start, min(start + batch_size, rows))
-                self.add(work(batch))
-                bar.update(len(batch))
+            log.info("Continuing after row %d of %d.", done, rows)
+        batches = (range(start, min(start + batch_size, rows)) for start in range(done, rows, batch_size))
+        with contextlib.closing(Progress(label, rows, "row", done)) as progress:
+            for result in work(batches):
+                self.add(result)
+                progress.advance(min(batch_size, rows - progress.done))
 
 
 @contextlib.contextmanager

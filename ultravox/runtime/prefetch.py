@@ -12,7 +12,7 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import torch
@@ -28,6 +28,7 @@ Result = TypeVar("Result")
 
 _ITEMS_AHEAD = 2
 _TRIES = 3
+_POLL_SECONDS = 0.2
 
 
 def _serve(function: Callable[[Any], Any], connection: socket.socket, parent: int) -> None:
@@ -79,9 +80,18 @@ class _Worker:
 
 
 def prefetch(
-    function: Callable[[Item], Result], items: Iterable[Item], workers: int, device: torch.device | None = None
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    workers: int,
+    device: torch.device | None = None,
+    ahead: int = _ITEMS_AHEAD,
+    while_waiting: Callable[[], None] | None = None,
 ) -> Generator[Result, None, None]:
-    """Close the generator when done with it, which ends the workers. The results are bound for `device`."""
+    """Close the generator when done with it, which ends the workers.
+
+    The results are bound for `device`. Each worker goes on for `ahead` items beyond the one that was last taken.
+    `while_waiting` may raise, to end a long wait.
+    """
     if workers == 0:
         yield from map(function, items)
         return
@@ -91,6 +101,8 @@ def prefetch(
     def first_result() -> Result:
         place = pending[0][0]
         for _ in range(_TRIES):
+            while while_waiting and not wait([pending[0][2]], _POLL_SECONDS).done:
+                while_waiting()
             try:
                 result, error = pending[0][2].result()
             except (EOFError, ConnectionError):
@@ -114,7 +126,7 @@ def prefetch(
         pool.extend(_Worker(function, device) for _ in range(workers))
         for place, item in zip(itertools.cycle(range(workers)), items):
             pending.append([place, item, pool[place].submit(item)])
-            if len(pending) > _ITEMS_AHEAD * workers:
+            if len(pending) > ahead * workers:
                 yield first_result()
         while pending:
             yield first_result()

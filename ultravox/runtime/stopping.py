@@ -44,6 +44,10 @@ class StopRequest:
             raise Stopped
 
 
+def is_stop_requested() -> bool:
+    return isinstance(handler := signal.getsignal(signal.SIGTERM), StopRequest) and handler.received
+
+
 @contextlib.contextmanager
 def handling_sigterm(handler: Callable[..., None]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:

@@ -141,6 +141,19 @@ def test_a_manifest_that_lhotse_wrote_trains_as_ours_does_and_the_run_says_how(l
     assert "Layout: Lhotse cuts. 20 of 20 rows have audio." in log.text and "not used: id, speaker." in log.text
 
 
+def test_the_advice_for_cuts_that_overlap_works(layouts, tmp_path):
+    import lhotse
+
+    said = [lhotse.SupervisionSegment(text, "call", start, 1.0, 1, text) for text, start in (("up", 0), ("go", 0.5))]
+    recordings = lhotse.RecordingSet.from_recordings([lhotse.Recording.from_file(layouts[0] / "call.wav")])
+    cuts = lhotse.CutSet.from_manifests(recordings, lhotse.SupervisionSet.from_segments(said))
+    cuts.trim_to_supervisions().to_file(tmp_path / "overlapping.jsonl")
+    with pytest.raises(InputError, match=r"trim_to_supervisions\(keep_overlapping=False\)"):
+        conversations(tmp_path / "overlapping.jsonl")
+    cuts.trim_to_supervisions(keep_overlapping=False).to_file(tmp_path / "apart.jsonl")
+    assert [row.transcripts for row in conversations(tmp_path / "apart.jsonl")] == [["up"], ["go"]]
+
+
 def test_a_cut_that_no_file_holds_as_it_is_names_its_cause(layouts, tmp_path):
     import lhotse
 

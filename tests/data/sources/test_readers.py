@@ -18,8 +18,8 @@ from tests.data.opened import conversations
 from ultravox.data.conversations import read_conversation
 from ultravox.data.data_set import Row
 from ultravox.data.layouts.columns import COLUMNS, LAYOUTS
-from ultravox.data.opening import open_source
-from ultravox.data.settings import SetEntry
+from ultravox.data.opening import open_sets
+from ultravox.data.settings import DatasetArgs, SetChoice, SetEntry
 from ultravox.data.sources.records import Record, estimated_seconds
 from ultravox.data.survey import Survey
 from ultravox.model.input_errors import InputError
@@ -138,7 +138,7 @@ def test_a_file_whose_name_starts_with_a_tilde_is_found(tmp_path):
 def test_deeply_nested_json_is_a_row_that_cannot_be_used(depth, tmp_path):
     nest = "[" * depth + "]" * depth
     write_lines(tmp_path / "a.jsonl", [f'{{"audio": "a.wav", "x": {nest}}}', json.dumps({"messages": nest})])
-    source = open_source(SetEntry("a", path=str(tmp_path / "a.jsonl")), "train", tmp_path)
+    source = open_sets([SetChoice(str(tmp_path / "a.jsonl"))], [], DatasetArgs(), "train")[0].source
     for index in range(2):
         with pytest.raises(InputError, match="nested more than 100 deep"):
             read_conversation(pickle.loads(pickle.dumps(source.record(index))), SetEntry("a"))

@@ -58,6 +58,10 @@ AUGMENTATIONS = {
     "codec": Kind(
         lambda samples, kbps: channels.through_codec(samples, "ogg", "libopus", kbps), {"kbps": Range([6, 24], 6, 256)}
     ),
+    "telephone_codec": Kind(
+        lambda samples, kbps: channels.through_codec(channels.narrowed(samples), "ogg", "libopus", kbps),
+        {"kbps": Range([6, 12], 6, 256)},
+    ),
 }
 
 

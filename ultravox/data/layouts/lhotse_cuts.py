@@ -11,6 +11,7 @@ LAYOUT = "Lhotse cuts"
 _PLAIN_CUTS = ("MonoCut", "MultiCut", "Cut")
 _OVERHANG_SECONDS = 0.05
 _RENDER = "Write its audio out with CutSet.save_audios."
+_TRIM = "Use CutSet.trim_to_supervisions(keep_overlapping=False)."
 
 
 def is_cut(values: dict[str, Any]) -> bool:
@@ -37,7 +38,8 @@ def _audio(cut: dict[str, Any]) -> dict[str, Any]:
 def _row(cut: dict[str, Any]) -> dict[str, Any]:
     audio, said = _audio(cut), sorted(cut.get("supervisions") or [], key=lambda one: one["start"])
     if any(max(-one["start"], one["start"] + one["duration"] - cut["duration"]) > _OVERHANG_SECONDS for one in said):
-        raise InputError("A supervision reaches outside its cut. Use CutSet.trim_to_supervisions.")
+        # By default Lhotse keeps the supervisions that overlap the one it trims to, and those reach outside again.
+        raise InputError(f"A supervision reaches outside its cut. {_TRIM}")
     row = {"id": cut["id"]} | (said[0].get("custom") or {} if len(said) == 1 else {}) | (cut.get("custom") or {})
     for name in ("speaker", "language", "gender"):
         row |= {name: said[0][name]} if said and all(name in one and one[name] == said[0][name] for one in said) else {}

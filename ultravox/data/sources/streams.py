@@ -9,6 +9,7 @@ import hashlib
 import itertools
 import json
 import logging
+import os
 import tarfile
 import time
 from collections.abc import Callable, Iterator
@@ -21,9 +22,11 @@ import pyarrow.parquet
 
 from ultravox.data.clips import AUDIO_SUFFIXES
 from ultravox.data.sources.arrow import file_fingerprint, rows_of
+from ultravox.data.sources.hub import RateLimited, within_rate_limit
 from ultravox.data.sources.records import Record, Source
 from ultravox.model.chat.json_text import parse_json
 from ultravox.model.input_errors import InputError, first_line
+from ultravox.runtime.progress import tracked
 
 log = logging.getLogger(__name__)
 
@@ -38,16 +41,18 @@ _PROBLEM = "__problem__"
 
 def _with_retries(read: Callable[[], Result], file: str) -> Result:
     # A local file that cannot be read will not mend itself.
-    for wait in RETRY_WAITS_SECONDS if "://" in file else RETRY_WAITS_SECONDS[:2]:
+    waits = list(RETRY_WAITS_SECONDS if "://" in file else RETRY_WAITS_SECONDS[:2])
+    while True:
         try:
-            return read()
+            return within_rate_limit(read, file)
         except Exception as error:  # each transport and format raises its own types
-            log.warning("Reading %s failed (%s). Trying again in %d s.", file, first_line(error), wait)
-            time.sleep(wait)
-    try:
-        return read()
-    except Exception as error:
-        raise InputError(f"Cannot read {file}: {first_line(error)}. A run can continue with --resume.") from error
+            if isinstance(error, RateLimited):
+                raise
+            if not waits:
+                reason = first_line(error)
+                raise InputError(f"Cannot read {file}: {reason}. A run can continue with --resume.") from error
+            log.warning("Reading %s failed (%s). Trying again in %d s.", file, first_line(error), waits[0])
+        time.sleep(waits.pop(0))
 
 
 def _tar_rows(file: str) -> Iterator[dict[str, Any]]:
@@ -98,13 +103,20 @@ def _count_rows(file: str) -> int:
         return pyarrow.parquet.read_metadata(raw).num_rows
 
 
-def _shard_sizes(files: list[str], fingerprint: str, cache_folder: Path) -> list[int]:
-    note = cache_folder / "row_counts" / f"{fingerprint}.json"
+def _fingerprint(files: list[str]) -> str:
+    # A Hub file's address holds its commit.
+    names = [file if "://" in file else file_fingerprint([Path(file)]) for file in files]
+    return hashlib.sha256(json.dumps(names).encode()).hexdigest()
+
+
+def shard_sizes(files: list[str], cache_folder: Path, fingerprint: str | None = None) -> list[int]:
+    note = cache_folder / "row_counts" / f"{fingerprint or _fingerprint(files)}.json"
     if note.is_file():
         return json.loads(note.read_bytes())
     log.info("Counting the rows of %d shard(s), once.", len(files))
     with concurrent.futures.ThreadPoolExecutor(_COUNTING_THREADS) as pool:
-        sizes = list(pool.map(lambda file: _with_retries(lambda: _count_rows(file), file), files))
+        counts = pool.map(lambda file: _with_retries(lambda: _count_rows(file), file), files)
+        sizes = list(tracked(counts, "Counting rows", len(files), "shard"))
     try:
         note.parent.mkdir(parents=True, exist_ok=True)
         partial = note.with_suffix(f".{time.time_ns()}")
@@ -135,17 +147,19 @@ class StreamOrder:
 
 
 class Stream(Source):
-    def __init__(self, files: list[str], cache_folder: Path) -> None:
-        # A Hub file's address holds its commit.
-        names = [file if "://" in file else file_fingerprint([Path(file)]) for file in files]
-        self.fingerprint = hashlib.sha256(json.dumps(names).encode()).hexdigest()
-        self.files, self.sizes = files, _shard_sizes(files, self.fingerprint, cache_folder)
+    def __init__(self, files: list[str], cache_folder: Path, sizes: list[int] | None = None) -> None:
+        self.files, self.fingerprint = files, _fingerprint(files)
+        self.sizes = sizes or shard_sizes(files, cache_folder, self.fingerprint)
         self._first_rows = np.cumsum([0, *self.sizes])
         self.size = sum(self.sizes)
         # One block's worth is kept whole, and then shuffles like any table.
         self.is_stream = self.size > BLOCK_ROWS
         self._blocks: dict[tuple[int, int], list[dict[str, Any]]] = {}
-        self._reader: tuple[int, int, Iterator[dict[str, Any]]] | None = None
+        # The process that opened it, the shard and block that it has come to, and its rows.
+        self._reader: tuple[int, int, int, Iterator[dict[str, Any]]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_reader": None}
 
     def order(self, rows: int, seed: tuple[int, ...] | None) -> Any:
         if not self.is_stream:
@@ -154,11 +168,12 @@ class Stream(Source):
 
     def _read_block(self, shard: int, block: int) -> list[dict[str, Any]]:
         reader, self._reader, start = self._reader, None, block * BLOCK_ROWS
-        rows = reader[2] if reader and reader[:2] == (shard, block) else _rows(self.files[shard], start)
+        # A forked process shares an open file's position with its parent, so it opens its own.
+        rows = reader[3] if reader and reader[:3] == (os.getpid(), shard, block) else _rows(self.files[shard], start)
         read = list(itertools.islice(rows, BLOCK_ROWS))
         if len(read) != min(BLOCK_ROWS, self.sizes[shard] - start):
             raise OSError(f"it does not hold the {self.sizes[shard]} rows that were counted")
-        self._reader = shard, block + 1, rows
+        self._reader = os.getpid(), shard, block + 1, rows
         return read
 
     def record(self, index: int) -> Record:
@@ -171,27 +186,3 @@ class Stream(Source):
             self._blocks[shard, block] = _with_retries(lambda: self._read_block(shard, block), file)
         values = self._blocks[shard, block][offset]
         return Record(values, file, row + 1, None if "://" in file else Path(file).parent, values.get(_PROBLEM))
-
-
-def repository_files(path: str, subset: str | None, splits: list[str]) -> list[str]:
-    """The shards of some splits of a Hub data set, or of a local folder laid out like one."""
-    import datasets
-
-    try:
-        builder = datasets.load_dataset_builder(path, subset)
-    except Exception as error:  # `datasets` passes on the errors of the Hub client, of its HTTP library and its own
-        raise InputError(
-            f"'{path}' is not a file, a set in data_sets or the catalog, or a Hub data set that can be reached. "
-            f"Check the name; for a gated or private set, run `hf auth login`. ({first_line(error)})"
-        ) from error
-    by_split = {str(name): [str(file) for file in files] for name, files in (builder.config.data_files or {}).items()}
-    for split in splits:
-        if split not in by_split:
-            raise InputError(f"'{path}' has no split '{split}'. Its splits are: {', '.join(by_split)}.")
-    files = [file for split in splits for file in by_split[split]]
-    if others := [file for file in files if not file.lower().endswith((".parquet", ".tar", ".tar.gz", ".tgz"))]:
-        raise InputError(
-            f"Only Parquet and WebDataset shards are streamed, and '{path}' holds {Path(others[0]).name}. "
-            f"Fetch it with `hf download --repo-type dataset`, and name its manifest."
-        )
-    return files

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from ultravox.data.conversations import read_conversation
 from ultravox.data.data_set import Row
@@ -24,6 +23,7 @@ from ultravox.engine.forward.packing import TokenLayout
 from ultravox.engine.loading.sharding import release_gathered
 from ultravox.model.input_errors import InputError
 from ultravox.runtime.prefetch import prefetch
+from ultravox.runtime.progress import tracked
 from ultravox.runtime.stopping import StopRequest
 from ultravox.training.batching.batches import Example
 from ultravox.training.batching.examples import ExampleMaker, ReadClip
@@ -114,7 +114,8 @@ class _Filler:
         ]
         mine = _in_groups(places, _ROWS_PER_SURVEY)[self.ranks.rank :: self.ranks.size]
         with self._prepared(self.preparer.keys, mine) as results:
-            found = [entry for part in itertools.takewhile(lambda _: not self.stop.received, results) for entry in part]
+            parts = tracked(results, "Looking in the cache", len(mine), "group")
+            found = [entry for part in itertools.takewhile(lambda _: not self.stop.received, parts) for entry in part]
         self.stop.raise_if_any(self.ranks)
         clips: dict[str, Place] = {}
         texts: dict[str, Place] = {}
@@ -163,10 +164,9 @@ class _Filler:
     def _fill(self, label: str, groups: list[list[Place]], prepare: Any, compute: Callable[[Any], Entries]) -> None:
         # Under FSDP every rank must run the model equally often, so the last round is padded with empty groups.
         mine = (groups + [[]] * (-len(groups) % self.ranks.size))[self.ranks.rank :: self.ranks.size]
-        hidden = None if mine and self.ranks.is_first else True
         with self._prepared(prepare, mine) as results, contextlib.ExitStack() as writer:
             write = writer.enter_context(self.plan.cache.writing_behind())
-            for prepared in tqdm(results, label, len(mine), leave=False, disable=hidden):
+            for prepared in tracked(results, label, len(mine), "group"):
                 self.stop.raise_if_any(self.ranks)
                 if not any(self.ranks.gather(self.room > 0)):
                     break

@@ -11,6 +11,7 @@ from ultravox.data.mix import Mix
 from ultravox.data.settings import DISTILLATION
 from ultravox.data.skip_log import DataFailed, SkipLog
 from ultravox.engine.loading.sharding import release_gathered
+from ultravox.runtime.progress import tracked
 from ultravox.runtime.stopping import StopRequest
 from ultravox.training.batching.examples import ExampleMaker
 from ultravox.training.batching.finishing import open_batches
@@ -32,7 +33,7 @@ class Validator:
         mix = Mix([dataclasses.replace(data_set, weight=1.0)], self.batch_size * ranks.size, seed=0, shuffle=False)
         sums, tokens, replies = torch.zeros(2, dtype=torch.float64), 0, 0
         with open_batches(self.loader, self.maker, root, mix, range(mix.steps_per_epoch)) as batches:
-            for batch in batches:
+            for batch in tracked(batches, f"Validating on {data_set.entry.name}", mix.steps_per_epoch, "batch"):
                 stop.raise_if_any(ranks)
                 shares = ranks.gather(batch.share)
                 skips.add((row for share in shares for row in share.skipped), "validation")

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ultravox.cli.launcher import usable_cores
 from ultravox.data.augment.augmentation import read_augmentations
 from ultravox.data.checksums import clips_checksum, noise_checksum
 from ultravox.data.data_set import DataSet, SkippedRow
@@ -29,7 +28,9 @@ from ultravox.model.input_errors import InputError, require
 from ultravox.model.network.config import UltravoxConfig
 from ultravox.model.network.encoders import FRAMES_PER_SECOND
 from ultravox.model.weights.model_files import current_revision, portable_id
+from ultravox.runtime.cores import usable_cores
 from ultravox.runtime.hardware import choose_device, choose_dtype, tune_allocator
+from ultravox.runtime.progress import tracked
 from ultravox.runtime.ranks import Ranks, join_ranks
 from ultravox.training.batching.batches import Collator
 from ultravox.training.batching.drawn_notes import NoteDrawer, WordPool
@@ -147,7 +148,7 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
 
     def opened(choices: Sequence[SetChoice], args: DatasetArgs, use: str) -> list[DataSet]:
         loss = settings.loss_config.loss_function
-        return open_sets(choices, settings.data_sets, args, use, loss, settings.cache_dir)
+        return open_sets(choices, settings.data_sets, args, use, loss, settings.cache_dir, ranks.on_first)
 
     train_sets = opened(settings.train_sets if settings.do_train else [], settings.train_dataset_args, "train")
     val_sets = opened(settings.val_sets, settings.val_dataset_args, "validation")
@@ -178,9 +179,13 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
     variants = Variants(settings.augmentation_variants, settings.seed) if varies else Variants()
     noise = (augmentations, settings.max_dropped_frames, settings.frame_dropout, variants, settings.text_only_share)
     maker = ExampleMaker(processor, tokenizer, collator, settings.seed, *noise)
-    for data_set in (*train_sets, *val_sets):
+    for data_set in tracked([*train_sets, *val_sets], "Checking the data", len(train_sets) + len(val_sets), "set"):
         quick_check(data_set, maker, settings.max_skipped_share)
     log_surveys(surveys)
+    if train_sets and settings.val_steps and not val_sets:
+        log.info("There are no val_sets, so the run measures no validation loss.")
+    if train_sets and settings.do_eval and not eval_sets:
+        log.info("There are no eval_sets, so the model is not scored.")
     maker = dataclasses.replace(maker, vocabulary=warm_start_vocabulary(settings, processor.chat, train_sets))
     settle_ctc_guide(settings, processor, train_sets, maker.vocabulary)
     if settings.hint_config.enabled or settings.hot_words_config.share:
