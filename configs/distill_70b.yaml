@@ -4,4 +4,8 @@ exp_name: distill-70b
 text_model: meta-llama/Llama-3.3-70B-Instruct
 
 use_fsdp: true
-batch_size: 4
+# Each step gathers the whole LLM twice, whatever its batch. With fewer rows, the GPUs would wait for that.
+batch_size: 16
+# Compiled layers fit as they are. With these, the run fits where compiling fails, too.
+gradient_checkpointing: true
+keep_products: true

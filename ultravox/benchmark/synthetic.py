@@ -142,6 +142,7 @@ def run_synthetic(keys: dict[str, Any], fast: bool) -> dict[str, Any]:
         raise InputError("bench has no baseline for the warm start. Use path: fast.")
     dtype = choose_dtype(settings.data_type, ranks.device.type)
     tune_allocator()
+    torch.backends.cuda.enable_cudnn_sdp(not fast)  # the baseline keeps torch's own choice
     model = random_model(settings, ranks.device, dtype)
     root = TrainingRoot(model) if fast else BaselineRoot(model)
     if settings.torch_compile:

@@ -9,6 +9,7 @@ import torch
 from ultravox.data.settings import DISTILLATION
 from ultravox.data.tokenization import AUDIO_ID, END_OF_TURN, LOSS, TokenizedChat, TokenSequence
 from ultravox.engine.forward.audio_packing import HOP, AudioChunk, AudioPacker
+from ultravox.engine.forward.packed_encoder import log_mels
 from ultravox.model.network.composite import UltravoxModel
 from ultravox.model.network.config import UltravoxConfig
 from ultravox.model.weights.backbones import backbones_of
@@ -18,8 +19,8 @@ from ultravox.training.batching.batches import Example
 from ultravox.training.objectives.alignment import ClipTarget
 
 # The deciles of clip length in a sample of LibriSpeech's training clips, in seconds.
-_LIBRISPEECH_DECILES = [2.0, 6.2, 9.9, 12.2, 13.2, 13.9, 14.4, 14.9, 15.3, 15.7, 17.3]
-_TOKENS_PER_SECOND = 3.0
+LIBRISPEECH_DECILES = [2.0, 6.2, 9.9, 12.2, 13.2, 13.9, 14.4, 14.9, 15.3, 15.7, 17.3]
+TOKENS_PER_SECOND = 3.0
 # Llama 3.1's template and the default prompt, before and after the clip.
 _TOKENS_BEFORE, _TOKENS_AFTER = 41, 5
 # About as many different tokens as a few hours of transcripts have.
@@ -82,18 +83,18 @@ class RandomRows:
 
     def example(self, index: int, with_audio: bool = True) -> Example:
         rng, vocabulary = np.random.default_rng(index), int(self.config.vocab_size or 1)
-        seconds = float(np.interp(rng.uniform(0, 10), range(11), _LIBRISPEECH_DECILES))
-        said = rng.integers(1, min(vocabulary, SPOKEN_TOKENS), size=round(seconds * _TOKENS_PER_SECOND))
+        seconds = float(np.interp(rng.uniform(0, 10), range(11), LIBRISPEECH_DECILES))
+        said = rng.integers(1, min(vocabulary, SPOKEN_TOKENS), size=round(seconds * TOKENS_PER_SECOND))
         prompt = np.arange(_TOKENS_BEFORE + _TOKENS_AFTER) % vocabulary
         ids = np.concatenate([np.insert(prompt, _TOKENS_BEFORE, AUDIO_ID), said, [0]])
         marks = np.zeros(len(ids), np.int8)
         marks[-len(said) - 1 :], marks[-1] = LOSS, END_OF_TURN
         chat, columns = TokenizedChat(TokenSequence(ids, marks), [said.tolist()], False), round(seconds * 100)
-        chunks = []
-        if with_audio and self.packer.leaves_mels:
-            chunks = self.packer.chunks_of_samples(rng.random(columns * HOP, np.float32) - 0.5)
-        elif with_audio:
-            chunks = [AudioChunk(torch.from_numpy(rng.random((self.config.audio_config.num_mel_bins, columns), "f")))]
+        chunks = self.packer.chunks_of_samples(rng.random(columns * HOP, np.float32) - 0.5) if with_audio else []
+        if chunks and not self.packer.leaves_mels:  # of the same noise, so that every path has the same loss
+            samples: Any = chunks[0].samples
+            mel_bins = self.config.audio_config.num_mel_bins
+            chunks = [AudioChunk(log_mels(samples, torch.ones(columns, dtype=torch.long), mel_bins))]
         tokens = -(-columns // (2 * self.config.stack_factor))
         targets = [ClipTarget(0, tokens, said)] if self.aligned else []
         teacher = chat.with_transcripts() if self.distil else None

@@ -1,17 +1,20 @@
 """Chooses the device and the dtype, and measures memory."""
 
 import ctypes
+import dataclasses
 import os
 import platform
 import resource
 import sys
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 
 from ultravox.cli.value_checks import one_of
 from ultravox.model.input_errors import InputError
 
+Value = TypeVar("Value")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -32,6 +35,16 @@ def own_device(wanted: str) -> torch.device:
     """Given only "cuda", transformers takes the local rank as the GPU's number, which a Slurm task may not see."""
     kind = choose_device(wanted)
     return torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
+
+
+def on_device(value: Value, device: torch.device) -> Value:
+    """A tensor, or a layout with all the tensors in it. The host does not wait for the copies."""
+    if isinstance(value, torch.Tensor):
+        return value.to(device, non_blocking=True)  # type: ignore[return-value]
+    if device.type == "cpu" or not dataclasses.is_dataclass(value):
+        return value
+    kind: Any = type(value)
+    return kind(**{name: on_device(part, device) for name, part in vars(value).items()})
 
 
 def device_name(device_type: str) -> str:

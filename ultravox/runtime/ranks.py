@@ -1,6 +1,7 @@
 """This process's place among the ranks, and the small messages that keep them in step."""
 
 import os
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -76,6 +77,13 @@ def _adopt_slurm_variables() -> None:
     environment.setdefault("MASTER_PORT", str(20000 + int(environment.get("SLURM_JOB_ID", "0")) % 10000))
 
 
+def _refuse_shared_gpus(ranks: Ranks) -> None:
+    """NCCL would fail at its first collective. A rank that sees one GPU may share it, or have it to itself."""
+    gpus = ranks.gather((socket.gethostname(), str(torch.cuda.get_device_properties(ranks.device).uuid)))
+    if len(set(gpus)) < len(gpus):
+        raise InputError(f"{len(gpus)} processes need a GPU each, and have {len(set(gpus))}. Start fewer processes.")
+
+
 def join_ranks(device_type: str) -> Ranks:
     """Join the ranks that a launcher started, or stand alone."""
     for name in ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED", "ACCELERATE_MIXED_PRECISION"):
@@ -102,4 +110,7 @@ def join_ranks(device_type: str) -> Ranks:
         rendezvous = os.environ.get(RENDEZVOUS_VARIABLE, "env://")
         dist.init_process_group(backend, rendezvous, TIMEOUT, world_size=size, rank=rank)
     group = dist.new_group(backend="gloo", timeout=TIMEOUT) if device_type == "cuda" else None
-    return Ranks(device, rank, size, local_size, group)
+    ranks = Ranks(device, rank, size, local_size, group)
+    if device_type == "cuda":
+        _refuse_shared_gpus(ranks)
+    return ranks

@@ -26,6 +26,7 @@ from ultravox.training.reporting.ledger import Ledger
 from ultravox.training.reporting.profile import profiled
 from ultravox.training.reporting.reporter import Reporter, before_and_after
 from ultravox.training.setup.assembly import load_root
+from ultravox.training.setup.footprint import choose_kept_layers
 from ultravox.training.setup.identity import checkpoint_in_load_dir, refuse_changes, settings_text
 from ultravox.training.setup.optimization import training_arguments
 from ultravox.training.setup.preparation import Preparation, prepare, with_opening, with_padded_rows
@@ -50,18 +51,21 @@ def train(settings: TrainSettings, ranks: Ranks) -> None:
         # Load the model, and take up what was saved.
         root, loaded = load_root(settings, prepared, ranks)
         prepared = prepared if root.packs_tokens else with_padded_rows(prepared)
-        prepared = with_opening(prepared) if root.keeps_openings else prepared
         ledger = stack.enter_context(_open_ledger(settings, prepared, ranks, folder, start))
         saver = Saver(folder, root, prepared.maker.processor, ranks, settings_text(settings), settings.save_total_limit)
         if start.model:
             saver.restore_weights(start.model)
         arguments = training_arguments(settings, prepared.schedule.steps, ranks.device)
-        trainer = UltravoxTrainer(arguments, prepared.runner, prepared.validator, saver, ledger, stop)
+        runner = dataclasses.replace(
+            prepared.runner, kept_layers=choose_kept_layers(settings, prepared.setup, root, ranks)
+        )
+        trainer = UltravoxTrainer(arguments, runner, prepared.validator, saver, ledger, stop)
         progress, maker, mix = ledger.progress, prepared.maker, prepared.mix
         steps = range(progress.step, prepared.schedule.steps)
 
         # Compute what is frozen, once.
         if mix and steps:
+            maker = with_opening(prepared, root) if root.keeps_openings else maker
             warm_rows = prepared.warm_steps * settings.alignment_config.batch_size
             wish = CacheWish(cache_folder_of(settings.cache_dir), settings.cache_max_gb, mix, steps, warm_rows)
             plan = ranks.on_first(lambda: plan_cache(wish, maker, root, loaded, prepared.setup.teacher))

@@ -2,16 +2,17 @@
 
 import contextlib
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ultravox.engine.loading.sharding import whole
+from ultravox.engine.loading.sharding import keep_gathered, whole
 from ultravox.runtime.hardware import peak_memory_mb
 from ultravox.runtime.phases import phase
 from ultravox.runtime.ranks import Ranks
-from ultravox.training.batching.batches import RankBatch, Share
+from ultravox.training.batching.batches import PassSize, RankBatch, Share
 from ultravox.training.objectives.root import PassPlan
 
 
@@ -33,6 +34,8 @@ class StepRunner:
     eot_loss_weight: float = 1.0
     ctc_weight: float = 0.0
     max_grad_norm: float = 0.0
+    # Given a step's largest pass and its number of passes: the sharded layers that may stay gathered through it.
+    kept_layers: Callable[[PassSize, int], Sequence[Any]] | None = None
 
     def step(self, root: Any, optimizer: Any, batch: RankBatch, loss_scale: float = 1.0) -> StepResult:
         """`root` is the training root, or DDP around it."""
@@ -71,7 +74,12 @@ class StepRunner:
         total, unwrapped = torch.zeros(3, device=self.ranks.device), getattr(root, "module", root)
         # Under FSDP every rank runs the same modules equally often. One with nothing to do runs a dummy of weight 0.
         count = max(len(share.needs) for share in shares) if self.sharded else max(len(batch.passes), 1)
+        keeps = self.sharded and torch.is_grad_enabled()
+        largest = PassSize.covering(share.largest for share in shares)
+        kept = self.kept_layers(largest, count) if keeps and self.kept_layers else []
         for index in range(count):
+            if keeps and (kept or count > 1):
+                keep_gathered(root, kept, for_another_pass=index < count - 1)
             needs = [share.needs[index] for share in shares if self.sharded and index < len(share.needs)]
             real = index < len(batch.passes)
             token_weight, end_weight, label_weight = weights if real else (0.0, 0.0, 0.0)
@@ -85,6 +93,8 @@ class StepRunner:
                         loss.sum().backward()
             total += loss.detach()
             unwrapped.finish_pass()
+        if kept:
+            keep_gathered(root, [], for_another_pass=False)
         return total
 
 

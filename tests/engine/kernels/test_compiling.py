@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from torch.torch_version import TorchVersion
 
 from tests import runs, tiny_models
 from tests.evaluation.scores import predicted
@@ -20,6 +21,7 @@ from ultravox.benchmark.dispatch_counts import counted_step
 from ultravox.engine.forward.llm_families import FAMILIES
 from ultravox.engine.kernels.compile_policy import Work, choose_compiling
 from ultravox.engine.kernels.frozen_products import leave_the_file, place_side_by_side
+from ultravox.model.input_errors import InputError
 from ultravox.runtime.ranks import Ranks
 
 LONG = bool(os.environ.get("ULTRAVOX_TEST_LONG"))
@@ -123,13 +125,22 @@ def test_weights_that_leave_their_file_free_its_mapping(tmp_path):
         ("llama", 1e3, "cpu", 1, "not compiled: that would save about 0 s"),
         ("llama", 1e10, "cpu", 1, "are compiled, as there is work to repay it"),
         ("mixtral", 1e10, "cpu", 1, "leaves a 'mixtral' LLM as it is"),
-        ("llama", 1e14, "cuda", 8, "have not been run on a GPU"),
+        ("llama", 1e9, "cuda", 1, "not compiled: that would save about 7 s"),
     ],
 )
 def test_auto_says_what_it_chose(family, tokens, device, ranks, said, tmp_path, log):
     config = UltravoxConfig(text_model_id=tiny_models.llm(family), audio_model_id=tiny_models.encoder())
     chosen = choose_compiling(None, config, Work(tokens, 10), Ranks(torch.device(device), size=ranks), tmp_path)
     assert said in log.text and chosen == said.startswith("are compiled")
+
+
+def test_torch_2_9_is_refused_by_its_version_and_auto_does_without(tmp_path, monkeypatch, log):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.9.1"))
+    config = UltravoxConfig(text_model_id=tiny_models.llm(), audio_model_id=tiny_models.encoder())
+    rest = config, Work(1e10, 10), Ranks(torch.device("cpu")), tmp_path
+    assert not choose_compiling(None, *rest) and "needs torch 2.10" in log.text
+    with pytest.raises(InputError, match=r"needs torch 2\.10 or later, and this is 2\.9\.1"):
+        choose_compiling(True, *rest)
 
 
 @pytest.mark.parametrize(("words", "value"), [([], True), (["auto"], None), (["False"], False)])

@@ -4,6 +4,7 @@ A layer is given an object whose `attend` takes (tokens, heads, head width) and 
 that one compiled graph serves every layer.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +13,10 @@ import torch.nn.functional as F
 import transformers
 
 from ultravox.engine.forward.llm_families import head_width
-from ultravox.engine.forward.segments import Lanes, Ragged, SegmentLayout, Selection
+from ultravox.engine.forward.segments import Lanes, Ragged, Segment, SegmentLayout, Selection, lay_out_segments
+from ultravox.engine.kernels.checking import passes_check
 from ultravox.engine.kernels.flash_attention import flash, has_flash_kernel
+from ultravox.runtime.hardware import on_device
 
 PACKED_ATTENTION = "ultravox_packed"
 # Past this many scores, storing them costs more memory than explicit products save time. Without gradients, only a few
@@ -127,36 +130,19 @@ class KeepingAttention:
         return self.inner.attend(query, key, value, scale, cap)
 
 
-class _Repeat(torch.autograd.Function):
-    """A prefix's gradient is the sum over its rows, which 16 bits would round away."""
-
-    @staticmethod
-    def forward(ctx: Any, tokens: torch.Tensor, keys: torch.Tensor) -> Any:
-        ctx.save_for_backward(keys)
-        ctx.shape = tokens.shape
-        return tokens.index_select(0, keys)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> Any:
-        (keys,) = ctx.saved_tensors
-        total = upstream.new_zeros(ctx.shape, dtype=torch.float32).index_add(0, keys, upstream.float())
-        return total.to(upstream.dtype), None
-
-
 @dataclass(frozen=True)
 class FlashAttention:
     ragged: Ragged
     reach: Reach
+    opening: torch.Tensor | None = None  # as a LaneAttention's
 
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, cap: float | None
     ) -> torch.Tensor:
-        ragged = self.ragged
-        if ragged.keys is not None:
-            key, value = _Repeat.apply(key, ragged.keys), _Repeat.apply(value, ragged.keys)
-        bounds = ragged.query_bounds, ragged.key_bounds, ragged.longest
-        tensors = query.contiguous(), key.contiguous(), value.contiguous()
-        return flash(*tensors, *bounds, scale, self.reach.causal, self.reach.window or 0)
+        ragged, reach = self.ragged, self.reach
+        tensors = query.contiguous(), key.contiguous(), value.contiguous(), self.opening
+        bounds = ragged.keys, ragged.own, ragged.query_bounds, ragged.key_bounds, ragged.longest
+        return flash(*tensors, *bounds, scale, reach.causal, reach.window or 0)[0]
 
 
 def additive_mask(seen: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -177,11 +163,30 @@ def _mask(lanes: Lanes, reach: Reach, dtype: torch.dtype) -> torch.Tensor:
     return additive_mask(seen, dtype)[:, None]
 
 
+@functools.cache
+def _flash_serves(device: torch.device, dtype: torch.dtype, width: int, causal: bool, has_window: bool) -> bool:
+    """Whether there is such a kernel, and it gives what the lanes give in float32, on a few rows."""
+    if not has_flash_kernel(device, dtype, width):
+        return False
+    segments = [Segment(0, 40), *(Segment(*own, 0, 40 * causal) for own in ((40, 150), (190, 1), (191, 9)))]
+    layout = on_device(lay_out_segments(segments, 200, 1 if causal else None), device)
+    reach, scale, draws = Reach(causal, 20 if has_window else None), width**-0.5, torch.Generator().manual_seed(0)
+    lanes = LaneAttention(layout.lanes.own, layout.lanes.shared, _mask(layout.lanes, reach, torch.float32), True)
+    inputs = [torch.randn(200, heads, width, generator=draws).to(device, dtype).requires_grad_() for heads in (4, 2, 2)]
+    with torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        return passes_check(
+            "flash attention",
+            lambda query, key, value: [FlashAttention(layout.ragged, reach).attend(query, key, value, scale, None)],
+            lambda query, key, value: [lanes.attend(query.float(), key.float(), value.float(), scale, None)],
+            inputs,
+        )
+
+
 def attention_for(layout: SegmentLayout, reach: Reach, config: Any, dtype: torch.dtype) -> Any:
     """`layout` is on the device, and `config` is that of the layers."""
     lanes, heads = layout.lanes, config.num_attention_heads
     device, needs_mask = lanes.keys.device, reach.block or getattr(config, "attn_logit_softcapping", None)
-    if has_flash_kernel(device, dtype, head_width(config)) and not needs_mask:
+    if not needs_mask and _flash_serves(device, dtype, head_width(config), reach.causal, bool(reach.window)):
         return FlashAttention(layout.ragged, reach)
     mask = _mask(lanes, reach, dtype)
     # On a CPU, explicit 16-bit products are twice as fast as the fused kernel, and several times in the backward pass.

@@ -97,7 +97,7 @@ class AudioPacker:
         ]
 
     def chunks_of_samples(self, waveform: np.ndarray) -> list[AudioChunk]:
-        samples = torch.from_numpy(np.pad(waveform.astype(np.float32), WINDOW // 2, "reflect")[:-HOP])
+        samples = with_half_windows(waveform)
         step = 2 * self.audio_config.max_source_positions * HOP
         return [
             AudioChunk(samples=samples[start : start + step + WINDOW - HOP], starts_clip=start == 0)
@@ -170,6 +170,10 @@ class AudioPacker:
             kept=None if kept is None else torch.from_numpy(kept),
             counts=counts,
         )
+
+
+def with_half_windows(waveform: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(np.pad(waveform.astype(np.float32), WINDOW // 2, "reflect")[:-HOP])
 
 
 def _lengthened(values: Any, length: int) -> torch.Tensor:

@@ -3,12 +3,15 @@
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
 
 from ultravox.engine.forward.attention import Reach, attention_for
-from ultravox.engine.forward.audio_packing import HOP, WINDOW, PackedClips
+from ultravox.engine.forward.audio_packing import HOP, WINDOW, PackedClips, with_half_windows
+from ultravox.engine.kernels.checking import passes_check
+from ultravox.model.audio.waveforms import SAMPLE_RATE
 
 # In powers of ten: how far below a clip's loudest value Whisper's features reach.
 _DYNAMIC_RANGE = 8.0
@@ -27,6 +30,20 @@ def log_mels(samples: torch.Tensor, clips: torch.Tensor, mel_bins: int) -> torch
     mels = (filters @ power.T).clamp(min=1e-10).log10()
     peaks = torch.full_like(mels[0], -torch.inf).scatter_reduce(0, clips, mels.amax(0), "amax")
     return (torch.maximum(mels, peaks[clips] - _DYNAMIC_RANGE) + 4) / 4 * (clips > 0)
+
+
+@functools.cache
+def makes_mels(device: torch.device, mel_bins: int) -> bool:
+    """Whether the device takes that work from the loader: a GPU does, if it gives what the feature extractor gives."""
+    if device.type != "cuda":
+        return False
+    waveform = np.random.default_rng(0).normal(0, 0.1, 50 * HOP).astype(np.float32)
+    extractor = transformers.WhisperFeatureExtractor(feature_size=mel_bins)
+    wanted = extractor(waveform, sampling_rate=SAMPLE_RATE, padding=False, return_tensors="pt").input_features[0]
+    samples, clips = with_half_windows(waveform).to(device), torch.ones(wanted.shape[1], dtype=torch.long).to(device)
+    return passes_check(
+        "the spectrogram", lambda: [log_mels(samples, clips, mel_bins)], lambda: [wanted.to(device)], []
+    )
 
 
 def encode_packed_whisper(

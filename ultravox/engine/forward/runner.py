@@ -12,8 +12,8 @@ from torch import nn
 from ultravox.engine.forward.attention import PACKED_ATTENTION, KeepingAttention, Reach, attention_for
 from ultravox.engine.forward.audio_packing import AudioChunk, AudioLayout, AudioPacker, PackedClips
 from ultravox.engine.forward.llm_families import all_packed, decoder_of, packed_family
-from ultravox.engine.forward.packed_decoder import PackedDecoder
-from ultravox.engine.forward.packed_encoder import encode_packed_whisper
+from ultravox.engine.forward.packed_decoder import PackedDecoder, PackedPass
+from ultravox.engine.forward.packed_encoder import encode_packed_whisper, makes_mels
 from ultravox.engine.forward.packing import TokenLayout, pack, to_continue
 from ultravox.engine.forward.segments import opening_keys
 from ultravox.engine.kernels.compiling import compile_layer
@@ -24,6 +24,7 @@ from ultravox.model.network.config import UltravoxConfig
 from ultravox.model.network.encoders import WHISPER, encode_chunks
 from ultravox.model.network.llm_inputs import embedding_arguments, with_per_layer_embeddings
 from ultravox.model.weights.lora_adapters import has_lora
+from ultravox.runtime.hardware import on_device
 
 Value = TypeVar("Value")
 Head = Callable[[torch.Tensor], torch.Tensor]
@@ -33,23 +34,16 @@ def trains(module: nn.Module) -> bool:
     return any(weight.requires_grad for weight in module.parameters())
 
 
-def audio_packer(
-    config: UltravoxConfig, device: torch.device, packed: bool = True, compiles: bool = False
-) -> AudioPacker:
+def is_fixed(model: UltravoxModel) -> bool:
+    """Whether its LLM stays as it was loaded."""
+    return not trains(model.language_model) and not has_lora(model.config.text_model_lora_config)
+
+
+def audio_packer(config: UltravoxConfig, device: torch.device, packed: bool = True) -> AudioPacker:
     packs = packed and config.audio_config.model_type == WHISPER
     fixed = packed and has_fixed_shapes(device, config.dtype)
-    leaves_mels = packs and compiles and device.type == "cuda"
+    leaves_mels = packs and makes_mels(device, config.audio_config.num_mel_bins)
     return AudioPacker(config.audio_config, config.stack_factor, packs, fixed, leaves_mels, config.silent_frames)
-
-
-def on_device(value: Value, device: torch.device) -> Value:
-    """A tensor, or a layout with all the tensors in it."""
-    if isinstance(value, torch.Tensor):
-        return value.to(device, non_blocking=True)  # type: ignore[return-value]
-    if device.type == "cpu" or not dataclasses.is_dataclass(value):
-        return value
-    kind: Any = type(value)
-    return kind(**{name: on_device(part, device) for name, part in vars(value).items()})
 
 
 class ModelRunner(nn.Module):
@@ -62,6 +56,7 @@ class ModelRunner(nn.Module):
         self.packer = audio_packer(model.config, model.device, packed)
         self.encoder_trains = trains(model.audio_tower)
         self.is_compiled = False
+        self.sharded_layers: list[nn.Module] = []
         self._holds_float32: dict[Any, bool] = {}
         self._openings: dict[tuple[int, ...], list[torch.Tensor]] = {}
         self._decoders = {llm: PackedDecoder(decoder_of(llm)) for llm in self.llms if self.packs_tokens}
@@ -88,13 +83,12 @@ class ModelRunner(nn.Module):
     def compile_layers(self) -> None:
         for llm, decoder in self._decoders.items():
             family: Any = packed_family(decoder.config)
-            for layer in [] if family.shares_keys else decoder.whole_layers:
-                compile_layer(layer, joined=not self.is_sharded)  # FSDP gathers each weight into memory of its own
+            if not family.shares_keys:
+                decoder.compile_layers(joined=not self.is_sharded)  # FSDP gathers each weight into memory of its own
             if not self.is_sharded:
                 leave_the_file(llm)
         for layer in self.model.audio_tower.layers if self.packer.packs else []:
             compile_layer(layer, joined=False)  # its products are large already, and add their biases for free
-        self.packer = audio_packer(self.model.config, self.model.device, self.packer.packs, compiles=True)
         self.is_compiled = True
 
     def place(self, value: Value) -> Value:
@@ -145,29 +139,29 @@ class ModelRunner(nn.Module):
         }
         if not layout.opening:
             return [made[kind] for kind in kinds]
-        layers = zip(kinds, self._read_opening(llm, layout.opening), strict=True)
+        layers = zip(kinds, self._openings[layout.opening], strict=True)
         return [dataclasses.replace(made[kind], opening=kept) for kind, kept in layers]
 
     @property
     def keeps_openings(self) -> bool:
         """Whether an opening's keys and values are the same in every pass, for the student and the teacher alike."""
-        llm = self.model.language_model
-        is_fixed = self.teacher is None and not trains(llm) and not has_lora(self.model.config.text_model_lora_config)
-        # The flash kernel would have to copy them for each row, and ranks that share an LLM must run it equally often.
-        return is_fixed and self.packs_tokens and self.model.device.type == "cpu" and not self.is_sharded
+        return self.packs_tokens and self.teacher is None and is_fixed(self.model)
 
-    def _read_opening(self, llm: Any, ids: tuple[int, ...]) -> list[torch.Tensor]:
-        """Each layer's keys and values. They are read alone, so that a resumed run has the same bits."""
-        if ids not in self._openings:
-            layout, tokens = self.place(pack([to_continue(np.array(ids))], [()])), len(ids)
-            kept = [
-                torch.zeros(2, opening_keys(tokens), *shape, dtype=self.model.dtype) for shape in self.key_shapes(llm)
-            ]
-            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-                pairs = zip(self.attentions(llm, layout), kept, strict=True)
-                self.read(llm, layout, None, [KeepingAttention(inner, own[:, :tokens]) for inner, own in pairs])
-            self._openings[ids] = kept
-        return self._openings[ids]
+    @torch.no_grad()
+    def keep_opening(self, ids: tuple[int, ...]) -> None:
+        """Reads each layer's keys and values, alone, so that a resumed run has the same bits. All ranks call this."""
+        llm, tokens, options = (
+            self.model.language_model,
+            len(ids),
+            {"device": self.model.device, "dtype": self.model.dtype},
+        )
+        layout = self.place(pack([to_continue(np.array(ids))], [()]))
+        kept = [torch.zeros(2, opening_keys(tokens), *shape, **options) for shape in self.key_shapes(llm)]
+        pairs = zip(self.attentions(llm, layout), kept, strict=True)
+        attentions = [KeepingAttention(inner, own[:, :tokens]) for inner, own in pairs]
+        with torch.compiler.set_stance("force_eager"):
+            self.gathered(lambda: self.read(llm, layout, None, attentions))
+        self._openings[ids] = kept
 
     def key_shapes(self, llm: Any) -> list[tuple[int, int]]:
         """Each layer's number of key heads, and their width."""
@@ -182,7 +176,7 @@ class ModelRunner(nn.Module):
     ) -> torch.Tensor:
         with self._precision(llm):
             inputs = embedding_arguments(llm, embeddings)
-            return self._decoders[llm](inputs, positions, attentions, wanted).to(self.model.dtype)
+            return self._decoders[llm](PackedPass(inputs, positions, attentions, wanted)).to(self.model.dtype)
 
     def run_plain(self, llm: Any, embeddings: torch.Tensor) -> torch.Tensor:
         """The logits of rows that are padded on the right."""
@@ -206,6 +200,24 @@ class ModelRunner(nn.Module):
         attentions = attentions or self.attentions(llm, layout)
         states = self.run_packed(llm, embeddings, layout.positions, attentions, layout.wanted)
         return states.index_select(0, layout.predict_at)
+
+    def read_together(
+        self,
+        llm: Any,
+        readings: list[tuple[TokenLayout, torch.Tensor | None]],
+        as_second: Callable[[], contextlib.AbstractContextManager[Any]],
+    ) -> list[torch.Tensor]:
+        """`read` for two packed layouts with their audio, the second inside `as_second`, in one way through the LLM."""
+        layouts, passes = [self.place(layout) for layout, _ in readings], []
+        with self._precision(llm):
+            for layout, (_, heard), role in zip(layouts, readings, (contextlib.nullcontext, as_second), strict=True):
+                with role():
+                    inputs = embedding_arguments(llm, self.embed(llm, layout.ids, heard, layout.audio_at))
+                    passes.append(PackedPass(inputs, layout.positions, self.attentions(llm, layout), layout.wanted))
+            states = self._decoders[llm].together(passes[0], passes[1], as_second)
+        return [
+            own.to(self.model.dtype).index_select(0, one.predict_at) for own, one in zip(states, layouts, strict=True)
+        ]
 
     def head(self, llm: Any) -> Head:
         if not self.packs_tokens:

@@ -33,7 +33,8 @@ class Segment:
 class Ragged:
     """For a kernel that takes segments of any length."""
 
-    keys: torch.Tensor | None  # each segment's prefix and own tokens in turn; None where there are no prefixes
+    keys: torch.Tensor | None  # each segment's prefix or opening, and its own tokens, in turn; None with neither
+    own: torch.Tensor | None  # after an opening, each token's one place in `keys`
     query_bounds: torch.Tensor
     key_bounds: torch.Tensor
     longest: torch.Tensor  # empty, with the most queries and keys as its shape, which compiled code may leave open
@@ -80,12 +81,13 @@ def _bounds(lengths: list[int]) -> torch.Tensor:
     return torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32))
 
 
-def _ragged(segments: list[Segment], has_prefixes: bool) -> Ragged:
-    keys = [segment.keys() for segment in segments]
-    queries, counts = [segment.length for segment in segments], [len(own) for own in keys]
+def _ragged(segments: list[Segment], has_prefixes: bool, opening: int) -> Ragged:
+    keys = [np.concatenate([np.arange(opening), opening_keys(opening) + segment.keys()]) for segment in segments]
+    queries, counts = [segment.length for segment in segments], list(map(len, keys))
     longest = torch.empty(max(queries), max(counts), 0)
-    gathered = torch.from_numpy(np.concatenate(keys)) if has_prefixes else None
-    return Ragged(gathered, _bounds(queries), _bounds(counts), longest)
+    gathered = torch.from_numpy(np.concatenate(keys)) if has_prefixes or opening else None
+    own = torch.from_numpy(np.flatnonzero(np.concatenate(keys) >= opening)) if opening else None
+    return Ragged(gathered, own, _bounds(queries), _bounds(counts), longest)
 
 
 def _fill_lanes(rows: list[Segment], loose: np.ndarray) -> np.ndarray:
@@ -134,8 +136,10 @@ def lay_out_segments(
 ) -> SegmentLayout:
     """The first `prefixes` segments are those of the others. Tokens after the last segment only fill up a shape.
 
-    In place of prefixes, lanes may follow an `opening` of so many tokens, which the sequence does not hold.
+    In place of prefixes, all may follow an `opening` of so many tokens, which the sequence does not hold.
     """
     end = segments[-1].start + segments[-1].length
     filler = [Segment(end, tokens - end)] if tokens > end else []
-    return SegmentLayout(_ragged(segments + filler, prefixes is not None), _lanes(segments, tokens, prefixes, opening))
+    return SegmentLayout(
+        _ragged(segments + filler, prefixes is not None, opening), _lanes(segments, tokens, prefixes, opening)
+    )

@@ -1,9 +1,11 @@
 """Compiles whole layers, forward and backward, into one graph that serves every layer and every length."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import logging
+import operator
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,6 +15,7 @@ import torch
 import torch._dynamo
 from torch import nn
 
+from ultravox.engine.kernels.checking import CheckedGraph
 from ultravox.engine.kernels.frozen_products import place_side_by_side, rewrite_products
 from ultravox.model.input_errors import first_line
 
@@ -31,6 +34,7 @@ _TYPICAL_SIZES: dict[str, tuple[int | None, ...]] = {
     "chosen": (_TOKENS,),
     "mask": (_LANES, None, _LENGTH, _SHARED + _LENGTH),
     "ragged.keys": (_TOKENS + _LANES * _SHARED,),
+    "ragged.own": (_TOKENS,),
     "query_bounds": (_LANES,),
     "key_bounds": (_LANES,),
     "longest": (_LENGTH, _SHARED + _LENGTH),
@@ -63,6 +67,14 @@ def _leave_inputs_open(_layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> 
         leave_open(tensor, (None, _TOKENS))
 
 
+def _drop_copies_by_head(module: torch.fx.GraphModule) -> None:
+    """Whisper copies its keys and values to lie head by head, and packed attention would only copy them back."""
+    for node in module.graph.find_nodes(op="call_method", target="contiguous"):
+        if node.args[0].target == "transpose" and [user.target for user in node.users] == [operator.getitem]:
+            node.replace_all_uses_with(node.args[0])
+            module.graph.erase_node(node)
+
+
 def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
@@ -71,10 +83,15 @@ def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
 
 
 @functools.cache  # torch compiles anew for a backend that it has not seen
-def _layer_backend(joined: bool) -> Callable[..., Any]:
+def _backend(joined: bool = False) -> Callable[..., Any]:
     def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-        rewrite_products(graph, joined)
-        return _inductor(graph, inputs)
+        def compile_it() -> Any:
+            _drop_copies_by_head(graph)
+            rewrite_products(graph, joined)
+            return _inductor(graph, inputs)
+
+        on_gpu = any(isinstance(one, torch.Tensor) and one.is_cuda for one in inputs)
+        return CheckedGraph(copy.deepcopy(graph), compile_it) if on_gpu else compile_it()
 
     return backend
 
@@ -82,8 +99,8 @@ def _layer_backend(joined: bool) -> Callable[..., Any]:
 _OPTIONS: dict[str, Any] = {"fullgraph": True, "dynamic": False}
 
 
-def compile_layer(layer: nn.Module, joined: bool) -> None:
-    """With `joined`, frozen products of one input run as one."""
+def compile_layer(layer: nn.Module, joined: bool) -> Callable[..., Any]:
+    """With `joined`, frozen products of one input run as one. Returns the compiled forward, which runs no hooks."""
     # All kinds of layer enter through one function of transformers, whose graphs torch counts together.
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
     torch._dynamo.config.optimize_ddp = False  # it would split a layer's graph
@@ -92,12 +109,19 @@ def compile_layer(layer: nn.Module, joined: bool) -> None:
     if joined:
         place_side_by_side(layer)
     layer.register_forward_pre_hook(_leave_inputs_open, with_kwargs=True)
-    layer.compile(backend=_layer_backend(joined), **_OPTIONS)
+    layer.compile(backend=_backend(joined), **_OPTIONS)
+    forward = torch.compile(layer.forward, backend=_backend(joined), **_OPTIONS)
+
+    def without_hooks(*args: Any, **kwargs: Any) -> Any:
+        _leave_inputs_open(layer, args, kwargs)
+        return forward(*args, **kwargs)
+
+    return without_hooks
 
 
 @functools.cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, backend=_inductor, **_OPTIONS)
+    return torch.compile(function, backend=_backend(), **_OPTIONS)
 
 
 def seconds_compiling() -> float:

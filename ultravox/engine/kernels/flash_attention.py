@@ -1,15 +1,19 @@
-"""CUDA's variable-length attention kernel, as an operator that compiled code can call with shapes left open."""
+"""CUDA's variable-length attention kernel, as an operator that compiled code can call with shapes left open.
+
+The kernel wants each row's keys together, so a prefix is copied for every row that shares it. The copies are made
+again in the backward pass: kept, those of a long prompt would take more memory than all else.
+"""
 
 from typing import Any
 
 import torch
 
 _LIBRARY = torch.library.Library("ultravox", "FRAGMENT")
+_TENSORS = "Tensor query, Tensor key, Tensor value, Tensor? opening, Tensor? sources, Tensor? own"
 _LAYOUT = "Tensor query_bounds, Tensor key_bounds, Tensor longest, float scale, bool causal, int window"
-_LIBRARY.define(f"flash(Tensor query, Tensor key, Tensor value, {_LAYOUT}) -> (Tensor, Tensor)")
+_LIBRARY.define(f"flash({_TENSORS}, {_LAYOUT}) -> (Tensor, Tensor)")
 _LIBRARY.define(
-    f"flash_backward(Tensor upstream, Tensor query, Tensor key, Tensor value, Tensor output, Tensor sums, {_LAYOUT})"
-    " -> (Tensor, Tensor, Tensor)"
+    f"flash_backward(Tensor upstream, Tensor output, Tensor sums, {_TENSORS}, {_LAYOUT}) -> (Tensor, Tensor, Tensor)"
 )
 
 
@@ -19,22 +23,25 @@ def has_flash_kernel(device: torch.device, dtype: torch.dtype, head_width: int) 
     return torch.cuda.get_device_capability(device)[0] >= 8
 
 
-def _arguments(*layout: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    query_bounds, key_bounds, longest, scale, causal, window = layout
+def _arguments(*given: Any) -> tuple[list[torch.Tensor], tuple[Any, ...], dict[str, Any]]:
+    """`sources` indexes the opening's tokens, and then the sequence's. With an opening, `own` is the way back."""
+    query, key, value, opening, sources, _, query_bounds, key_bounds, longest, scale, causal, window = given
+    seen = [key, value] if opening is None else [torch.cat(pair) for pair in zip(opening, (key, value), strict=True)]
+    seen = seen if sources is None else [one.index_select(0, sources) for one in seen]
     limits = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-    return (query_bounds, key_bounds, *longest.shape[:2], 0.0, causal), {"scale": scale, **limits}
+    return [query, *seen], (query_bounds, key_bounds, *longest.shape[:2], 0.0, causal), {"scale": scale, **limits}
 
 
 def _forward(*given: Any) -> tuple[torch.Tensor, torch.Tensor]:
     # The kernel behind torch.nn.attention.varlen, whose own arguments differ between torch releases.
-    layout, options = _arguments(*given[3:])
-    return torch.ops.aten._flash_attention_forward(*given[:3], *layout, False, **options)[:2]
+    tensors, layout, options = _arguments(*given)
+    return torch.ops.aten._flash_attention_forward(*tensors, *layout, False, **options)[:2]
 
 
-def _backward(*given: Any) -> tuple[torch.Tensor, ...]:
-    layout, options = _arguments(*given[6:])
-    no_dropout = given[0].new_empty(2, dtype=torch.uint64)
-    return torch.ops.aten._flash_attention_backward(*given[:6], *layout, no_dropout, no_dropout, **options)
+def _backward(upstream: torch.Tensor, output: torch.Tensor, sums: torch.Tensor, *given: Any) -> Any:
+    tensors, layout, options = _arguments(*given)
+    no_dropout = [upstream.new_empty(2, dtype=torch.uint64)] * 2
+    return torch.ops.aten._flash_attention_backward(upstream, *tensors, output, sums, *layout, *no_dropout, **options)
 
 
 def _shapes_of_forward(query: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -42,22 +49,31 @@ def _shapes_of_forward(query: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torc
 
 
 def _shapes_of_backward(*given: Any) -> tuple[torch.Tensor, ...]:
-    return tuple(tensor.new_empty(tensor.shape) for tensor in given[1:4])
+    query, key, value, _, sources = given[3:8]
+    tokens = (key if sources is None else sources).shape[0]
+    return query.new_empty(query.shape), *(one.new_empty(tokens, *one.shape[1:]) for one in (key, value))
 
 
 def _keep(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:6])
-    ctx.options = inputs[6:]
+    ctx.save_for_backward(*output, *inputs[:9])
+    ctx.options = inputs[9:]
     ctx.set_materialize_grads(False)
 
 
 def _gradients(ctx: Any, upstream: torch.Tensor, _of_sums: Any) -> Any:
-    return *torch.ops.ultravox.flash_backward(upstream.contiguous(), *ctx.saved_tensors, *ctx.options), *[None] * 6
-
-
-def flash(*given: Any) -> torch.Tensor:
-    """Takes the operator's arguments. Eager code calls the kernel itself, which costs the host less."""
-    return (torch.ops.ultravox.flash if torch.compiler.is_compiling() else _forward)(*given)[0]
+    kept = ctx.saved_tensors
+    of_query, *of_seen = torch.ops.ultravox.flash_backward(upstream.contiguous(), *kept, *ctx.options)
+    key, (sources, own) = kept[3], kept[6:8]
+    if own is not None:
+        of_seen = [copies.index_select(0, own) for copies in of_seen]
+    elif sources is not None:
+        # A prefix's gradient is the sum over its rows, which 16 bits would round away.
+        totals = (
+            copies.new_zeros(key.shape, dtype=torch.float32).index_add_(0, sources, copies.float())
+            for copies in of_seen
+        )
+        of_seen = [total.to(key.dtype) for total in totals]
+    return of_query, *of_seen, *[None] * 9
 
 
 _LIBRARY.impl("flash", _forward, "CUDA")
@@ -65,3 +81,4 @@ _LIBRARY.impl("flash_backward", _backward, "CUDA")
 torch.library.register_fake("ultravox::flash", _shapes_of_forward)
 torch.library.register_fake("ultravox::flash_backward", _shapes_of_backward)
 torch.library.register_autograd("ultravox::flash", _gradients, setup_context=_keep)
+flash = torch.ops.ultravox.flash.default

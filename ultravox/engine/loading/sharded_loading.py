@@ -14,10 +14,13 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig
 
 from ultravox.engine.loading.sharding import own_rows, replace_parameters
+from ultravox.model.input_errors import InputError
 from ultravox.model.weights.backbones import Backbone
 from ultravox.model.weights.layer_lists import quantized_linears
 from ultravox.model.weights.lora_adapters import plain_name
 from ultravox.model.weights.quantized_layers import is_packed, packed_layer, stored_key
+
+_SHARDS_BYTES_FROM = "2.12"
 
 
 def _take_packed_layers(
@@ -27,8 +30,7 @@ def _take_packed_layers(
     layers: dict[str, nn.Module] = {}
     shards = {}
     for name, linear in quantized_linears(model).items() if is_packed(backbone.quantization) else []:
-        # NF4's bytes pose as the model's dtype, because FSDP in older torch releases shards only floats.
-        layer = packed_layer(linear, backbone.quantization or {}, linear.weight.dtype)
+        layer = packed_layer(linear, backbone.quantization or {})
         key = stored_key(name, linear, stored)
         for part, tensor in layer.read(stored, key, own_rows(linear.out_features, mesh), device).items():
             shards[f"{name}.{part}"] = tensor
@@ -42,6 +44,11 @@ def load_shards(
     backbone: Backbone, dtype: torch.dtype, stored: dict[str, Any], mesh: DeviceMesh, device: torch.device
 ) -> tuple[Any, dict[str, torch.Tensor]]:
     """The backbone with real buffers and its parameters on the meta device, and this rank's slice of each."""
+    if is_packed(backbone.quantization) and torch.__version__ < _SHARDS_BYTES_FROM:
+        raise InputError(
+            f"A quantized LLM can be sharded from torch {_SHARDS_BYTES_FROM}, and this is {torch.__version__}. "
+            "Upgrade torch, or do without use_fsdp."
+        )
     with torch.device("meta"):
         model = backbone.build(dtype)
     stored = backbone.lazy_weights(stored, dtype)

@@ -1,7 +1,7 @@
 """Applies FSDP2 to a runner from outside."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -48,12 +48,21 @@ def layers_to_wrap(root: ModelRunner) -> list[nn.Module]:
 def shard(root: ModelRunner, mesh: DeviceMesh) -> None:
     # Gathering fp32 weights and casting them afterwards would leave every cast copy alive until the backward pass.
     policy = MixedPrecisionPolicy(root.model.dtype, torch.float32, cast_forward_inputs=False)
-    for layer in layers_to_wrap(root):
+    root.sharded_layers = layers_to_wrap(root)
+    for layer in root.sharded_layers:
         trains = any(weight.requires_grad for weight in layer.parameters())
         fully_shard(layer, mesh=mesh, mp_policy=policy if trains else MixedPrecisionPolicy())
     # Embeddings and the head, which may be tied, stay in the root.
     fully_shard(root, mesh=mesh)
     register_fsdp_forward_method(root, "gathered")
+
+
+def keep_gathered(root: Any, layers: Sequence[Any], for_another_pass: bool) -> None:
+    """Of the sharded root's layers, these stay gathered for the backward pass. They and the root may stay after it."""
+    for layer in root.sharded_layers:
+        layer.set_reshard_after_forward(layer not in layers, recurse=False)
+        layer.set_reshard_after_backward(not (for_another_pass and layer in layers), recurse=False)
+    root.set_reshard_after_backward(not for_another_pass, recurse=False)
 
 
 def held_share(root: nn.Module) -> float:

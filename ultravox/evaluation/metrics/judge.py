@@ -17,6 +17,7 @@ from ultravox.model.chat.reply_reading import Reply
 from ultravox.model.input_errors import InputError
 from ultravox.model.weights.model_files import read_backbone_config
 from ultravox.runtime.hardware import own_device
+from ultravox.runtime.progress import tracked
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +85,8 @@ def judge(_name: str, answers: list[Answer], args: dict[str, Any]) -> Measuremen
     )
     max_tokens = args.get("max_tokens") or (_SERVER_TOKENS if url else _LOCAL_TOKENS)
     replies: list[Reply | InputError] = []
-    for start in range(0, len(answers), _BATCH_SIZE):
+    starts = range(0, len(answers), _BATCH_SIZE)
+    for start in tracked(starts, "Judging", len(starts), "batch"):
         replies += model.reply(
             [_chat(answer, criterion) for answer in answers[start : start + _BATCH_SIZE]], max_tokens
         )

@@ -202,6 +202,7 @@ class UltravoxModel(transformers.PreTrainedModel):
         return not (trained or brought or has_lora(config.audio_model_lora_config) or config.audio_latency_block_size)
 
     @torch.no_grad()
+    @without_cudnn_attention()
     def whispers_frames(self, clips: list[list[torch.Tensor]]) -> list[list[torch.Tensor]]:
         """Each clip's chunks, given as the processor's `features`, as Whisper's decoder reads them."""
         encoder = self.audio_tower if self.keeps_whispers_encoder else self.hint_decoder.encoder
@@ -216,7 +217,7 @@ class UltravoxModel(transformers.PreTrainedModel):
     def encode(self, chunks: list[torch.Tensor]) -> list[torch.Tensor]:
         """(channels, time) per chunk -> (frames, the encoder's width) per chunk."""
         chunks = [chunk.to(self.audio_tower.device, self.dtype) for chunk in chunks]
-        with self.precision_for(self.audio_tower):
+        with self.precision_for(self.audio_tower), without_cudnn_attention():
             return encode_chunks(self.audio_tower, chunks, self.config.audio_latency_block_size)
 
     def project(self, frames: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:

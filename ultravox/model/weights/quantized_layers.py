@@ -47,12 +47,13 @@ class _PackedProduct(torch.autograd.Function):
 class PackedLinear(nn.Linear):
     """Takes the place of `layer`. Its tensors are on the meta device until `adopt` gives it real ones."""
 
-    def __init__(self, layer: nn.Linear, bits: int, group_size: int, storage: torch.dtype, scale_dtype: Any) -> None:
+    def __init__(self, layer: nn.Linear, bits: int, group_size: int, scale_dtype: Any) -> None:
         rows, dtype = layer.out_features, layer.weight.dtype
         super().__init__(layer.in_features, rows, layer.bias is not None, "meta", dtype)
         self.bits, self.group_size, groups = bits, group_size, -(-layer.in_features // group_size)
-        columns = groups * group_size * bits // (8 * storage.itemsize)
-        self.weight = nn.Parameter(torch.empty(rows, columns, dtype=storage, device="meta"), requires_grad=False)
+        # Never as 16-bit floats: FSDP's copy on CUDA rewrites any of those that looks like NaN.
+        packed = torch.empty(rows, groups * group_size * bits // 8, dtype=torch.uint8, device="meta")
+        self.weight = nn.Parameter(packed, requires_grad=False)
         self.scales = nn.Parameter(torch.empty(rows, groups, dtype=scale_dtype, device="meta"))
         self.requires_grad_(False)
 
@@ -77,7 +78,7 @@ class IntLinear(PackedLinear):
     """Symmetric integers, offset to be positive. In 4 bits, a row's first half is the low nibbles."""
 
     def __init__(self, layer: nn.Linear, bits: int, group_size: int) -> None:
-        super().__init__(layer, bits, group_size, torch.uint8, SCALE_DTYPE)
+        super().__init__(layer, bits, group_size, SCALE_DTYPE)
 
     def pack(self, integers: torch.Tensor) -> torch.Tensor:
         positive = integers.view(torch.uint8) + 2 ** (self.bits - 1)
@@ -98,15 +99,15 @@ class NF4Linear(PackedLinear):
     A scale is its group's largest weight, so the model's dtype holds it exactly.
     """
 
-    def __init__(self, layer: nn.Linear, group_size: int, storage: torch.dtype) -> None:
-        super().__init__(layer, 4, group_size, storage, layer.weight.dtype)
+    def __init__(self, layer: nn.Linear, group_size: int) -> None:
+        super().__init__(layer, 4, group_size, layer.weight.dtype)
         require("bitsandbytes", "NF4")  # registers the kernels
 
     def read(self, stored: Mapping[str, Any], key: str, rows: slice, device: Any) -> dict[str, torch.Tensor]:
         weight = in_whole_groups(stored[f"{key}.weight"][rows].to(device), self.group_size).contiguous()
         packed, scales = torch.ops.bitsandbytes.quantize_4bit.default(weight, self.group_size, NF4, torch.uint8)
         tensors = {
-            "weight": packed.view(len(weight), weight.shape[1] // 2).view(self.weight.dtype),
+            "weight": packed.view(len(weight), weight.shape[1] // 2),
             "scales": scales.view(len(weight), self.scales.shape[1]).to(self.scales.dtype),
         }
         if self.bias is not None:
@@ -114,14 +115,14 @@ class NF4Linear(PackedLinear):
         return tensors
 
     def unpack(self, weight: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        packed, shape = weight.view(torch.uint8).view(-1, 1), (len(scales), scales.shape[1] * self.group_size)
+        packed, shape = weight.view(-1, 1), (len(scales), scales.shape[1] * self.group_size)
         unpack = torch.ops.bitsandbytes.dequantize_4bit.default
         return unpack(packed, scales.float().flatten(), self.group_size, NF4, shape, dtype)[:, : self.in_features]
 
 
-def packed_layer(layer: nn.Linear, quantization: Mapping[str, Any], storage: torch.dtype = torch.uint8) -> PackedLinear:
+def packed_layer(layer: nn.Linear, quantization: Mapping[str, Any]) -> PackedLinear:
     if quantization["mode"] == NF4:
-        return NF4Linear(layer, quantization["group_size"], storage)
+        return NF4Linear(layer, quantization["group_size"])
     return IntLinear(layer, quantization["bits"], quantization["group_size"])
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from ultravox.data.tokenization import AUDIO_ID, END_OF_TURN, TokenSequence
-from ultravox.engine.forward.audio_packing import AudioChunk, AudioLayout, AudioPacker
+from ultravox.engine.forward.audio_packing import AudioChunk, AudioLayout, AudioPacker, PackedClips
 from ultravox.engine.forward.packing import TokenLayout, pack, pad, shared_prefixes
 from ultravox.training.objectives.alignment import ClipTarget, CtcTargets
 
@@ -57,6 +58,42 @@ class MicroBatch:
     cached_teacher: torch.Tensor | None
     teacher: TokenLayout | None
     ctc: CtcTargets | None
+    rows: int
+
+
+@dataclass(frozen=True)
+class PassSize:
+    """What a pass's memory and time depend on. Lengths include any padding."""
+
+    rows: int
+    tokens: int
+    keys: int  # the tokens, with a prefix or an opening counted for every row that sees it
+    opening: int
+    teacher_tokens: int
+    predicted: int
+    audio_tokens: int
+    frames: int  # that the encoder must compute
+
+    @classmethod
+    def of(cls, batch: MicroBatch, stack_factor: int) -> "PassSize":
+        student, audio = batch.student, batch.audio
+        tokens, seen = student.ids.numel(), student.segments and student.segments.ragged.keys
+        frames = len(audio.live.positions) if isinstance(audio.live, PackedClips) else audio.tokens * stack_factor
+        return cls(
+            rows=batch.rows,
+            tokens=tokens,
+            keys=tokens if seen is None else len(seen),
+            opening=len(student.opening),
+            teacher_tokens=batch.teacher.ids.numel() if batch.teacher else 0,
+            predicted=len(batch.targets),
+            audio_tokens=len(student.audio_at),
+            frames=frames if audio.live else 0,
+        )
+
+    @classmethod
+    def covering(cls, sizes: Iterable["PassSize"]) -> "PassSize":
+        """The largest of each length."""
+        return cls(*map(max, zip([0] * len(dataclasses.fields(cls)), *map(dataclasses.astuple, sizes), strict=True)))
 
 
 @dataclass(frozen=True)
@@ -78,6 +115,7 @@ class Share:
     replies: int
     labels: int
     needs: list[tuple[bool, bool]]  # per pass: the encoder, the teacher
+    largest: PassSize
     rows: int
     audio_seconds: float
     cut_replies: int
@@ -134,6 +172,7 @@ class Collator:
             cached_teacher=torch.cat(states) if states else None,
             teacher=self.lay_out_teacher(live) if live else None,
             ctc=_ctc_targets(ordered),
+            rows=len(rows),
         )
 
     def warm_batch(self, examples: list[Example], skipped: list[Any]) -> WarmBatch:
@@ -170,6 +209,7 @@ class Collator:
             replies=sum(int((example.student.marks == END_OF_TURN).sum()) for example in examples),
             labels=sum(len(target.labels) for example in examples for target in example.targets),
             needs=[(one.audio.live is not None, one.teacher is not None) for one in passes],
+            largest=PassSize.covering(PassSize.of(one, self.packer.stack_factor) for one in passes),
             rows=len(examples),
             audio_seconds=sum(example.audio_seconds for example in examples),
             cut_replies=sum(example.reply_was_cut for example in examples),

@@ -181,7 +181,7 @@ class _Filler:
         clips, texts = self._survey()
         # Clips of a like length waste the least of the lanes that they share.
         clips = dict(sorted(clips.items(), key=lambda entry: -self._seconds(entry[1])))
-        sizes = group_sizes(self.root)
+        sizes = group_sizes(self.root, self.plan.text_tokens)
         clip_groups, text_groups = map(self._incomplete, (clips, texts), sizes)
         new_clips, new_texts = sum(map(len, clip_groups)), sum(map(len, text_groups))
         if self.ranks.is_first:

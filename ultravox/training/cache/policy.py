@@ -16,6 +16,7 @@ from ultravox.data.data_set import DataSet
 from ultravox.data.mix import Mix
 from ultravox.data.settings import DISTILLATION
 from ultravox.engine.forward.listening import encodes_with_hints
+from ultravox.engine.forward.packing import shared_prefixes
 from ultravox.engine.forward.runner import ModelRunner
 from ultravox.model.input_errors import InputError
 from ultravox.model.network.encoders import FRAMES_PER_SECOND, encoded_seconds
@@ -32,6 +33,8 @@ log = logging.getLogger(__name__)
 
 _LAYOUT_VERSION = 3
 _SAMPLED_ROWS = 32
+# The teacher reads about so many tokens at most in one group, so that long prompts need no more memory than a step.
+_GROUP_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class CachePlan:
     limit_bytes: float
     clip_bytes: float
     teacher_bytes: float
+    text_tokens: float  # of a teacher's text, beyond what it shares
 
 
 def _identity(backbone: Backbone, root: TrainingRoot, loaded: dict[str, Any], *details: Any) -> str:
@@ -70,22 +74,25 @@ def _identity(backbone: Backbone, root: TrainingRoot, loaded: dict[str, Any], *d
     return digest.hexdigest()
 
 
-def _bytes_per_row(data_set: DataSet, maker: ExampleMaker, root: TrainingRoot) -> tuple[float, float]:
-    """The mean size of a row's frames and of its teacher states, from a sample."""
+def _sizes_of_a_row(data_set: DataSet, maker: ExampleMaker, root: TrainingRoot) -> tuple[float, float, float]:
+    """The mean bytes of a row's frames and of its teacher states, and its text's own tokens, from a sample."""
     config, rows = root.model.config, data_set.sample(_SAMPLED_ROWS)
-    seconds = tokens = 0.0
+    seconds, tokens, texts = 0.0, 0, []
     for row in rows:
         try:
-            conversation, _, teacher = maker.text_of(row)
+            conversation, chat, teacher = maker.text_of(row)
             seconds += sum(
                 encoded_seconds(clip.stated_seconds() or 0, config.pad_audio_to_30s) for clip in conversation.clips
             )
             tokens += 0 if teacher is None else len(teacher.targets)
+            texts += [] if teacher is None else [(chat.sequence.inputs, len(teacher.inputs))]
         except InputError:
             continue  # the step that meets this row reports it
     size = root.model.dtype.itemsize / len(rows)
     frame_bytes = seconds * FRAMES_PER_SECOND * config.audio_config.hidden_size * size
-    return frame_bytes, tokens * (root.teacher or root.model.language_model).config.get_text_config().hidden_size * size
+    width = (root.teacher or root.model.language_model).config.get_text_config().hidden_size
+    own = sum(length for _, length in texts) - sum(map(len, shared_prefixes([prompt for prompt, _ in texts])))
+    return frame_bytes, tokens * width * size, own / max(len(texts), 1)
 
 
 def _repeated_sets(mix: Mix, steps: int) -> list[DataSet]:
@@ -119,9 +126,10 @@ def plan_cache(
     # The warm start and the steps both begin with a clip's first variant.
     longest = max(wish.steps.stop, warm_rows / mix.global_batch)
     variants = [min(maker.variants.count or 1, math.ceil(mix.passes_over(one, longest))) for one in sets]
-    frame_bytes = teacher_bytes = 0.0
+    frame_bytes = teacher_bytes = text_tokens = 0.0
     for data_set, count in zip(sets, variants, strict=True):
-        frames, states = _bytes_per_row(data_set, maker, root)
+        frames, states, tokens = _sizes_of_a_row(data_set, maker, root)
+        text_tokens = max(text_tokens, tokens)
         frame_bytes += frames * data_set.size * count
         teacher_bytes += states * data_set.size
     # Half of the free space is left alone, since checkpoints may need it.
@@ -165,13 +173,15 @@ def plan_cache(
     if not (teacher or encoder):
         return None
     indices = [index for index, data_set in enumerate(mix.sets) if any(data_set is chosen for chosen in sets)]
-    return CachePlan(FrozenCache(folder, encoder, teacher), indices, variants, limit, frame_bytes, teacher_bytes)
+    return CachePlan(
+        FrozenCache(folder, encoder, teacher), indices, variants, limit, frame_bytes, teacher_bytes, text_tokens
+    )
 
 
-def group_sizes(root: ModelRunner) -> tuple[int, int]:
+def group_sizes(root: ModelRunner, text_tokens: float = 0) -> tuple[int, int]:
     """How many clips, and how many teacher texts, are computed together. A CPU is fastest while they fit its cache.
 
     Whisper's decoder reads all its weights for each token, so with hints more clips share that.
     """
     clips, texts = (32, 64) if root.model.device.type == "cuda" else (8, 32)
-    return clips * (2 if encodes_with_hints(root) else 1), texts
+    return clips * (2 if encodes_with_hints(root) else 1), max(min(texts, int(_GROUP_TOKENS / (text_tokens or 1))), 1)

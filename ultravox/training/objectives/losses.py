@@ -24,6 +24,11 @@ _TYPICAL_CHUNK = 256
 Terms = tuple[torch.Tensor, torch.Tensor]
 
 
+def chunk_tokens(device_type: str, is_compiled: bool, vocab_size: int) -> int:
+    elements = CHUNK_ELEMENTS.get(device_type, CHUNK_ELEMENTS["cuda"])
+    return max(elements * (_COMPILED_GPU_FACTOR if is_compiled and device_type == "cuda" else 1) // vocab_size, 1)
+
+
 def cross_entropy(logits: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor) -> Terms:
     """Each token's loss, and the gradient of their weighted sum."""
     logs = logits.float().log_softmax(-1)
@@ -85,9 +90,8 @@ class ChunkedHead:
 
         `wanted` is the target tokens or, with a teacher, its states.
         """
-        elements = CHUNK_ELEMENTS.get(states.device.type, CHUNK_ELEMENTS["cuda"])
-        elements *= _COMPILED_GPU_FACTOR if self.is_compiled and states.is_cuda else 1
-        count = -(-len(states) // max(elements // self.vocab_size, 1))  # of equal size, as a short last one is slow
+        most = chunk_tokens(states.device.type, self.is_compiled, self.vocab_size)
+        count = -(-len(states) // most)  # of equal size, as a short last one is slow
         chunks = list(zip(*(tensor.tensor_split(count) for tensor in (states, wanted, weights)), strict=True))
         if not (torch.is_grad_enabled() and states.requires_grad):
             return torch.stack([self._chunk(own, goal, part, teacher)[1] for own, goal, part in chunks]).sum(0)

@@ -1,6 +1,7 @@
 """The one module that FSDP or DDP wraps. Its forward runs encoder, teacher, student and head, and returns the loss."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,15 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from ultravox.data.tokenization import LOSS, NO_LOSS, TokenSequence
 from ultravox.engine.forward.packing import TokenLayout
 from ultravox.engine.forward.runner import ModelRunner, trains
+from ultravox.engine.kernels.flash_attention import flash
 from ultravox.model.network.composite import UltravoxModel
 from ultravox.model.weights.lora_adapters import as_loaded
 from ultravox.runtime.phases import phase
 from ultravox.training.batching.batches import Collator, Example, MicroBatch
 from ultravox.training.objectives.losses import ChunkedHead, Distillation
+
+_PRODUCTS = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, flash]
 
 
 @dataclass(frozen=True)
@@ -62,10 +67,13 @@ class TrainingRoot(ModelRunner):
         """Stays as it is. Nothing here is random, and compiled layers would be compiled again for each mode."""
         return self
 
-    def recompute_layers(self) -> None:
+    def recompute_layers(self, keep_products: bool = False) -> None:
         """Gradient checkpointing, which transformers does only in training mode."""
+        options: dict[str, Any] = {"use_reentrant": False}
+        if keep_products:
+            options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, _PRODUCTS)
         for backbone in (self.model.language_model, *([self.model.audio_tower] if self.encoder_trains else [])):
-            backbone.train().activation_checkpointing_enable({"use_reentrant": False})
+            backbone.train().activation_checkpointing_enable(options)
             backbone.disable_input_require_grads()  # only reentrant checkpointing needs that
             for part in backbone.modules():
                 if isinstance(part, nn.BatchNorm1d):
@@ -92,17 +100,16 @@ class TrainingRoot(ModelRunner):
         with self.as_teacher() as teacher:
             return self.read(teacher, layout or self.filler().student)
 
-    def _taught(self, batch: MicroBatch, plan: PassPlan, stacked: torch.Tensor) -> list[torch.Tensor]:
-        taught = [] if batch.cached_teacher is None else [self.place(batch.cached_teacher)]
-        if batch.teacher is not None and self.teacher_projector is not None:
-            with self.as_teacher() as teacher:
-                heard = self.hear(stacked, batch.audio, self.teacher_projector)
-                taught.append(self.read(teacher, batch.student, heard)[batch.cross_entropy_tokens :])
-        elif batch.teacher is not None:
-            taught.append(self.teach(batch.teacher))
-        elif plan.run_teacher:
-            self.teach(None)
-        return taught
+    def _lesson(
+        self, batch: MicroBatch, plan: PassPlan, stacked: torch.Tensor
+    ) -> tuple[TokenLayout, torch.Tensor | None] | None:
+        """What the teacher reads and hears in this pass, if it runs."""
+        if batch.teacher is None:
+            return (self.filler().student, None) if plan.run_teacher else None
+        if self.teacher_projector is None:
+            return batch.teacher, None
+        with torch.no_grad():
+            return batch.student, self.hear(stacked, batch.audio, self.teacher_projector)
 
     def forward(self, batch: MicroBatch, plan: PassPlan) -> torch.Tensor:
         """The loss in parts, to be added: over all tokens, over distilled ends of turn, and CTC."""
@@ -110,10 +117,20 @@ class TrainingRoot(ModelRunner):
         with phase("encoder"):
             stacked = self.stacked_frames(batch.audio, plan.run_encoder)
         with phase("teacher"):
-            taught = self._taught(batch, plan, stacked)
+            lesson = self._lesson(batch, plan, stacked)
+            shares_layers = self.is_sharded and self.packs_tokens and self.teacher is None
+            if lesson and not shares_layers:
+                with self.as_teacher() as teacher:
+                    live = self.read(teacher, *lesson)
         with phase("student"):
             heard = self.hear(stacked, batch.audio)
-            states = self.read(llm, batch.student, heard)
+            if lesson and shares_layers:
+                states, live = self.read_together(llm, [(batch.student, heard), lesson], self.as_teacher)
+            else:
+                states = self.read(llm, batch.student, heard)
+        taught = [] if batch.cached_teacher is None else [self.place(batch.cached_teacher)]
+        if batch.teacher is not None:
+            taught.append(live if self.teacher_projector is None else live[batch.cross_entropy_tokens :])
         with phase("loss"):
             head = ChunkedHead(self.head(llm), self.head_trains, self.model.config.vocab_size or 1, self.is_compiled)
             weights = plan.token_weights(self.place(batch.distilled_ends))

@@ -42,8 +42,9 @@ def assemble(
     if not root.packs_tokens and root_class is TrainingRoot:
         kinds = " or ".join(dict.fromkeys(llm.config.model_type for llm in root.llms))
         log.info("This '%s' LLM trains on the plain padded forward, which is slower.", kinds)
-    if settings.gradient_checkpointing:
-        root.recompute_layers()
+    # Compiled layers already keep their products and recompute the rest.
+    if settings.gradient_checkpointing and not (settings.keep_products and settings.torch_compile):
+        root.recompute_layers(settings.keep_products)
     loaded = loader.finish(root, setup.new_adapters)
     set_starting_values(root, loaded, settings.seed)
     frozen_copies = {PROJECTOR: root.teacher_projector, "language_model": None if setup.teacher else root.teacher}

@@ -20,8 +20,9 @@ from ultravox.data.survey import checked_surveys, log_surveys
 from ultravox.data.trained_defaults import adopt_conversations
 from ultravox.engine.forward.llm_families import all_packed
 from ultravox.engine.forward.packing import shared_prefixes
-from ultravox.engine.forward.runner import audio_packer
+from ultravox.engine.forward.runner import ModelRunner, audio_packer
 from ultravox.engine.kernels.compile_policy import Work, choose_compiling
+from ultravox.engine.loading.sharding import release_gathered
 from ultravox.evaluation.metrics.judge import with_judge
 from ultravox.evaluation.scoring import check_scoring
 from ultravox.model.input_errors import InputError, require
@@ -93,15 +94,17 @@ def with_padded_rows(prepared: Preparation) -> Preparation:
     return dataclasses.replace(prepared, maker=maker, validator=validator)
 
 
-def with_opening(prepared: Preparation) -> Preparation:
-    """For a root that keeps the keys and values of the prompt that all rows begin with."""
+def with_opening(prepared: Preparation, root: ModelRunner) -> ExampleMaker:
+    """Has the root keep the keys and values of the prompt that all rows begin with, so that passes leave it out."""
     maker, rows = prepared.maker, []
     for data_set in prepared.mix.sets if prepared.mix else []:
         for row in data_set.sample(_OPENING_ROWS):
             with contextlib.suppress(InputError):  # the step that meets this row reports it
                 rows.append(maker.text_of(row)[1].sequence.inputs)
-    opening = tuple(os.path.commonprefix(shared_prefixes(rows)))
-    return dataclasses.replace(prepared, maker=maker.laying_out(opening=opening))
+    if opening := prepared.runner.ranks.from_first(tuple(os.path.commonprefix(shared_prefixes(rows)))):
+        root.keep_opening(opening)
+        release_gathered(root)
+    return maker.laying_out(opening=opening)
 
 
 def quick_check(data_set: DataSet, maker: ExampleMaker, max_share: float) -> None:
@@ -171,7 +174,7 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
     packs = settings.backend != "xla"
     collator = Collator(
         packed=packs and all_packed(setup.config.text_config, setup.teacher and setup.teacher.config),
-        packer=audio_packer(setup.config, ranks.device, packs, bool(settings.torch_compile)),
+        packer=audio_packer(setup.config, ranks.device, packs),
         passes=settings.grad_accum_steps,
         max_tokens=settings.pass_token_limit(ranks.device.type),
     )

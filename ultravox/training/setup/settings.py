@@ -64,6 +64,8 @@ class TrainSettings(ScoringSettings, RecipeSettings):
     """auto, cpu, cuda or mps."""
     gradient_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
+    keep_products: bool = False
+    """With gradient_checkpointing, recompute all but the matrix products. That saves less memory, in far less time."""
     torch_compile: bool | None = None
     """Compile the layers and the loss: true, false or auto. Unset: auto, which does where the run repays it."""
 
@@ -123,6 +125,8 @@ class TrainSettings(ScoringSettings, RecipeSettings):
         self.backend = "fsdp" if self.use_fsdp else self.backend
         if not self.model_load_dir and not (self.text_model and self.audio_model):
             raise InputError("Set text_model and audio_model, or model_load_dir. configs/small.yaml is a small recipe.")
+        if self.keep_products and not self.gradient_checkpointing:
+            raise InputError("keep_products is a way of checkpointing. Set gradient_checkpointing too.")
         if self.resume_from_load_dir and not self.model_load_dir:
             raise InputError("resume_from_load_dir needs model_load_dir.")
         if self.do_train and not self.train_sets:
