@@ -1,4 +1,4 @@
-"""Estimate a run's memory and size from configs alone. Takes train's flags, and loads no weights."""
+"""Estimate a run's memory, size and time. Takes train's flags, and loads no weights."""
 
 import sys
 from collections.abc import Sequence

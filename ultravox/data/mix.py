@@ -18,12 +18,12 @@ from ultravox.model.input_errors import InputError
 # Sets are interleaved within stretches of this many rows, so that an epoch's plan is never held whole.
 _STRETCH_ROWS = 4096
 # A row's fixed cost (its prompt and end of turn), as seconds of speech.
-_ROW_OVERHEAD_SECONDS = 0.5
+ROW_OVERHEAD_SECONDS = 0.5
 _WORTH_MOVING = 0.01
 
 
 def row_cost(values: dict[str, Any]) -> float:
-    return estimated_seconds(values) + _ROW_OVERHEAD_SECONDS
+    return estimated_seconds(values) + ROW_OVERHEAD_SECONDS
 
 
 def evening_moves(costs: list[list[float]]) -> list[tuple[int, int, int]]:

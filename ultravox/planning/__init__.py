@@ -1,1 +1,1 @@
-"""The memory and size of a run, from configs alone."""
+"""The memory, size and time of a run, from configs and a sample of its rows."""
