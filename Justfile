@@ -16,6 +16,10 @@ test-xla *args:
 test-gpu *args:
     scripts/test-gpu "$@"
 
+# Rehearse a recipe at full size on the pretend GPU: SHAPE GPUS FLAGS...
+rehearse *args: setup
+    scripts/pretend-gpu .venv/bin/python -m tests.pretend_cuda.rehearsal "$@"
+
 # Run GGUF exports in llama.cpp
 test-gguf *args:
     scripts/test-gguf "$@"

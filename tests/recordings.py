@@ -28,7 +28,7 @@ def write_rows(path, rows):
 
 
 def read_rows(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+    return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
 
 
 def spoken_rows(folder, count, seed=0):

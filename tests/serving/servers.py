@@ -89,7 +89,7 @@ class Served:
 
 @contextlib.contextmanager
 def serving(model, with_page=False, **keys):
-    settings = ServeSettings(model=str(model), data_type="float32", device="cpu", **keys)
+    settings = ServeSettings(model=str(model), data_type="float32", **{"device": "cpu"} | keys)
     service = Service(settings)
     server = http_server(service.app(None, with_page), **tls_options(settings))
     with listen(settings.host, 0, "serve") as listener, service.engine:
