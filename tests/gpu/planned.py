@@ -42,6 +42,13 @@ SETTINGS = {
         f"{EAGER} --batch_size 2",
         {"rows": 40, "prompt_words": 3500, "shares_prompt": False},
     ),
+    "1b cached": (
+        "llama-3.2-1b",
+        1,
+        "distill_1b",
+        f"{EAGER} {CHECKPOINTING} --batch_size 1 --cache_max_gb 1",
+        {"rows": 64},
+    ),
     "1b ten clips": ("llama-3.2-1b", 1, "distill_1b", f"{EAGER} --batch_size 4", {"clips": 10}),
     "1b lora, shared prompt": (
         "llama-3.2-1b",

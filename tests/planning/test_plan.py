@@ -5,7 +5,8 @@ import pytest
 import torch
 import yaml
 
-from tests import runs
+from tests import runs, tiny_models
+from tests.recordings import spoken_rows, write_rows
 from ultravox import plan
 from ultravox.data.catalog import catalog_examples, resolve_entry
 from ultravox.model.input_errors import InputError
@@ -28,6 +29,42 @@ def test_70b_fits_eight_gpus_only_when_sharded_and_the_advice_works(capsys):
     advice = text.splitlines()[-1].split(": ")[-1].split()
     assert "--use_fsdp" in advice
     assert "It fits" in planned(capsys, *LARGE, *advice)
+
+
+@pytest.mark.parametrize(("name", "weights"), [("qwen3-8b", "8,190,735,360"), ("qwen3-32b", "32,762,123,264")])
+def test_the_shapes_of_qwen3_have_its_weights(name, weights, capsys):
+    assert weights in planned(capsys, *LARGE, "--text_model", str(SHAPES / name))
+
+
+def test_it_advises_a_batch_that_hides_the_gathering_and_says_that_times_are_modelled(capsys):
+    text = planned(capsys, *LARGE, "--use_fsdp")
+    step, hours = (float(re.search(pattern, text)[1]) for pattern in (r"step +(\S+) s", r"at (\S+) hours"))
+    assert (
+        f"gathering{step:13.3f} s" in text and "Advised batch_size: 16," in text and "modelled and not measured" in text
+    )
+    assert "10,000 steps" in text and hours == pytest.approx(10000 * step / 3600, abs=0.01)
+
+
+@pytest.mark.parametrize("llm", ["tiny", "shapes"])
+def test_long_prompts_and_more_clips_take_more_memory(llm, tmp_path, capsys):
+    def activations(change):
+        rows = write_rows(tmp_path / "rows.jsonl", [row | change(row) for row in spoken_rows(tmp_path, 8)])
+        text_model = (
+            SHAPES / "llama-3.1-8b"
+            if llm == "shapes"
+            else tiny_models.save_llm(tmp_path / "llm", intermediate_size=1 << 15)
+        )
+        keys = {"text_model": text_model, "device": "cuda", "device_memory_gb": 80, "data_type": "bfloat16"}
+        text = planned(capsys, *runs.flags(tmp_path / "run", rows, **keys))
+        assert ("4 characters each" in text) == (llm == "shapes")
+        return float(re.search(r"activations +(\S+) GB", text)[1])
+
+    bare = activations(lambda _: {})
+    assert activations(lambda row: {"prompt": row["audio"] + " go" * 900 + " <|audio|>"}) > 5 * bare
+    assert (
+        activations(lambda row: {"audio": [row["audio"]] * 30, "text": ["go"] * 30, "prompt": "<|audio|>" * 30})
+        > 2 * bare
+    )
 
 
 def test_sizes_on_disk_are_those_of_a_real_run(rows, tmp_path, capsys):

@@ -59,7 +59,7 @@ def _clips(rows: RandomRows, collator: Collator, indices: range) -> Any:
 
 @torch.no_grad()
 def _fill(cache: FrozenCache, root: TrainingRoot, rows: RandomRows, collator: Collator, settings: Any) -> None:
-    clips_per_group, texts_per_group = group_sizes(root)
+    clips_per_group, texts_per_group = group_sizes(root.model.device.type, with_hints=False)
     jobs: list[Any] = [(_clips, clips_per_group, root.encode, "frames", "0")]
     jobs += [(_texts, texts_per_group, root.teach, "states", "states")] if rows.distil else []
     with cache.writing_behind() as write:

@@ -48,7 +48,9 @@ class Plan:
         steps = self.steps(layout, batch)
         # A smaller step keeps more layers gathered, and so may take more.
         sizes = [(steps.largest, steps.passes), *((passes[0], len(passes)) for passes in steps.usual)]
-        estimates = (self.footprint.parts(layout, self.device_bytes, *size) for size in sizes)
+        estimates = [self.footprint.parts(layout, self.device_bytes, *size) for size in sizes]
+        if caching := self.workload.caching(layout):
+            estimates.append(self.footprint.without_kept_layers(layout, caching))
         return max(estimates, key=lambda parts: sum(parts.values()))
 
     def total(self, layout: Layout, batch: int = 0) -> float:

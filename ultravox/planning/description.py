@@ -91,7 +91,7 @@ def _memory_lines(plan: Plan, device: str) -> list[str]:
     return [
         f"Memory per device: {layout.processes} x {device}, {precision}, sharded over {layout.shard_size}, "
         f"{'' if layout.compiled else 'not '}compiled, passes of up to {plan.steps(layout).largest.tokens:,} tokens",
-        *(f"  {name:14}{size / 1e9:8.2f} GB" for name, size in parts.items()),
+        *(f"  {name:14}{size / 1e9:8.2f} GB" for name, size in parts.items() if size),
     ]
 
 

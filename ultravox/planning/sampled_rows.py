@@ -41,6 +41,7 @@ class Sample:
     chances: np.ndarray
     epoch_rows: int | None
     notes: list[str]
+    is_local: bool = False  # in any part
 
 
 def stated_rows(entry: SetEntry, use: str) -> int | None:
@@ -72,7 +73,7 @@ def _example(chat: TokenizedChat, seconds: list[float], distils: bool, config: U
         clips.append([AUDIO_ID] * max(math.ceil(length * FRAMES_PER_SECOND / config.stack_factor), 1) + note)
     encoded = sum(heard) + len(heard) * config.silent_frames / FRAMES_PER_SECOND
     teacher = chat.with_transcripts() if distils and seconds else chat.sequence if distils else None
-    return Example(chat.with_clips(clips), [], encoded, teacher)
+    return Example(chat.with_clips(clips), [], encoded, teacher, longest_clip_secs=max(heard, default=0))
 
 
 def _assumed(settings: TrainSettings, loss: str, config: UltravoxConfig) -> Example:
@@ -126,4 +127,6 @@ def sample_rows(settings: TrainSettings, setup: ModelSetup) -> Sample:
     ]
     chances = np.concatenate([np.full(len(own), count / len(own)) for (own, _), count in zip(sets, rows, strict=True)])
     epoch_rows = sum(map(round, rows)) if all(size for _, size in sets) else None
-    return Sample([example for own, _ in sets for example in own], chances / chances.sum(), epoch_rows, notes)
+    return Sample(
+        [example for own, _ in sets for example in own], chances / chances.sum(), epoch_rows, notes, any(is_local)
+    )

@@ -13,6 +13,7 @@ from ultravox.engine.forward.packing import shared_prefixes
 from ultravox.model.network.encoders import FRAMES_PER_SECOND
 from ultravox.planning.sampled_rows import Sample
 from ultravox.training.batching.batches import Collator, Example, PassSize
+from ultravox.training.cache.policy import group_sizes
 from ultravox.training.setup.footprint import Footprint, Layout
 
 # The largest step is sought among this many times as many as the run has, so that the run seldom meets a larger one.
@@ -32,7 +33,8 @@ class Steps:
 class Workload:
     def __init__(self, sample: Sample, footprint: Footprint) -> None:
         self.sample, self.footprint, self.settings = sample, footprint, footprint.settings
-        prefixes = shared_prefixes([one.student.inputs for one in sample.examples] * (1 + (len(sample.examples) == 1)))
+        prompts = [one.student.inputs for one in sample.examples]
+        prefixes = shared_prefixes(prompts if prompts[1:] else 2 * prompts)[: len(prompts)]  # one row stands for many
         self._opening = tuple(os.path.commonprefix(prefixes)) if footprint.keeps_openings else ()
         shared = np.array(list(map(len, prefixes))) * footprint.is_packed
         self._tokens = np.array([len(one.student.inputs) for one in sample.examples]) - shared
@@ -44,6 +46,27 @@ class Workload:
             return settings.max_steps if settings.max_steps > 0 else None
         global_batch = settings.batch_size * settings.grad_accum_steps * processes
         return math.ceil(settings.num_epochs * math.ceil(rows / global_batch))
+
+    def caching(self, layout: Layout) -> PassSize | None:
+        """The largest groups of clips and of texts that fill the cache, if the run may have one."""
+        settings, sample, config = self.settings, self.sample, self.footprint.model.config
+        rows = (
+            (self.step_count(layout.processes) or 0)
+            * settings.batch_size
+            * settings.grad_accum_steps
+            * layout.processes
+        )
+        if not (settings.cache_max_gb and sample.is_local and (rows > (sample.epoch_rows or 0) or settings.warms_up)):
+            return None
+        pairs = zip(sample.examples, self._tokens, strict=True)
+        read = [own + len(one.teacher.ids) - len(one.student.ids) for one, own in pairs if one.teacher]
+        clips, texts = group_sizes(layout.device, bool(config.hint_config), sum(read) / max(len(read), 1))
+        # Clips are grouped by length, so the longest come together.
+        longest = sorted(one.longest_clip_secs for one in sample.examples)[-clips:]
+        frames = math.ceil(FRAMES_PER_SECOND * sum(longest) + clips * config.silent_frames)
+        tokens = int(sum(sorted(read)[-texts:]))
+        keys = tokens + texts * len(self._opening)
+        return PassSize(texts, 0, keys, len(self._opening), tokens, predicted=0, audio_tokens=0, frames=frames)
 
     def _passes(self, layout: Layout, rows: np.ndarray) -> list[PassSize]:
         config = self.footprint.model.config

@@ -210,8 +210,8 @@ class ModelRunner(nn.Module):
         """`read` for two packed layouts with their audio, the second inside `as_second`, in one way through the LLM."""
         layouts, passes = [self.place(layout) for layout, _ in readings], []
         with self._precision(llm):
-            for layout, (_, heard), role in zip(layouts, readings, (contextlib.nullcontext, as_second), strict=True):
-                with role():
+            for layout, (_, heard) in zip(layouts, readings, strict=True):
+                with as_second() if passes else contextlib.nullcontext():
                     inputs = embedding_arguments(llm, self.embed(llm, layout.ids, heard, layout.audio_at))
                     passes.append(PackedPass(inputs, layout.positions, self.attentions(llm, layout), layout.wanted))
             states = self._decoders[llm].together(passes[0], passes[1], as_second)

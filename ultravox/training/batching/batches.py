@@ -77,7 +77,7 @@ class PassSize:
     @classmethod
     def of(cls, batch: MicroBatch, stack_factor: int) -> "PassSize":
         student, audio = batch.student, batch.audio
-        tokens, seen = student.ids.numel(), student.segments and student.segments.ragged.keys
+        tokens, seen = student.ids.numel(), student.segments.ragged.keys if student.segments else None
         frames = len(audio.live.positions) if isinstance(audio.live, PackedClips) else audio.tokens * stack_factor
         return cls(
             rows=batch.rows,

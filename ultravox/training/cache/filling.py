@@ -18,7 +18,7 @@ from ultravox.data.conversations import read_conversation
 from ultravox.data.data_set import Row
 from ultravox.data.mix import Mix
 from ultravox.data.sources.records import estimated_seconds
-from ultravox.engine.forward.listening import EncoderInput, encode
+from ultravox.engine.forward.listening import EncoderInput, encode, encodes_with_hints
 from ultravox.engine.forward.packing import TokenLayout
 from ultravox.engine.loading.sharding import release_gathered
 from ultravox.model.input_errors import InputError
@@ -181,7 +181,7 @@ class _Filler:
         clips, texts = self._survey()
         # Clips of a like length waste the least of the lanes that they share.
         clips = dict(sorted(clips.items(), key=lambda entry: -self._seconds(entry[1])))
-        sizes = group_sizes(self.root, self.plan.text_tokens)
+        sizes = group_sizes(self.ranks.device.type, encodes_with_hints(self.root), self.plan.text_tokens)
         clip_groups, text_groups = map(self._incomplete, (clips, texts), sizes)
         new_clips, new_texts = sum(map(len, clip_groups)), sum(map(len, text_groups))
         if self.ranks.is_first:

@@ -17,7 +17,6 @@ from ultravox.data.mix import Mix
 from ultravox.data.settings import DISTILLATION
 from ultravox.engine.forward.listening import encodes_with_hints
 from ultravox.engine.forward.packing import shared_prefixes
-from ultravox.engine.forward.runner import ModelRunner
 from ultravox.model.input_errors import InputError
 from ultravox.model.network.encoders import FRAMES_PER_SECOND, encoded_seconds
 from ultravox.model.weights.backbones import Backbone, backbones_of
@@ -178,10 +177,10 @@ def plan_cache(
     )
 
 
-def group_sizes(root: ModelRunner, text_tokens: float = 0) -> tuple[int, int]:
+def group_sizes(device_type: str, with_hints: bool, text_tokens: float = 0) -> tuple[int, int]:
     """How many clips, and how many teacher texts, are computed together. A CPU is fastest while they fit its cache.
 
     Whisper's decoder reads all its weights for each token, so with hints more clips share that.
     """
-    clips, texts = (32, 64) if root.model.device.type == "cuda" else (8, 32)
-    return clips * (2 if encodes_with_hints(root) else 1), max(min(texts, int(_GROUP_TOKENS / (text_tokens or 1))), 1)
+    clips, texts = (32, 64) if device_type == "cuda" else (8, 32)
+    return clips * (2 if with_hints else 1), max(min(texts, int(_GROUP_TOKENS / (text_tokens or 1))), 1)

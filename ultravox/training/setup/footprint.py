@@ -147,7 +147,8 @@ class Footprint:
             linears = []  # this LLM cannot be quantized
         self.linear_sizes = [layer.in_features * layer.out_features for layer in linears]
         self._unsharded = count(*side_modules(model))
-        self._adapter_inputs = sum(one.in_features for one in self.layers[0].modules() if hasattr(one, "lora_A"))
+        adapted: list[Any] = [one for one in self.layers[0].modules() if hasattr(one, "lora_A")]
+        self._adapter_inputs = sum(one.in_features for one in adapted)
 
     def _saved_by_packing(self, layout: Layout) -> float:
         """By holding the LLM's linear layers packed, with a scale for each group."""
@@ -181,7 +182,7 @@ class Footprint:
         if checkpointing and not layout.keep_products:
             return size.tokens * each * widths.hidden
         if compiled:
-            kept = each * (widths.attention + widths.normalised + 2 * widths.inner)
+            kept: float = each * (widths.attention + widths.normalised + 2 * widths.inner)
         elif checkpointing:
             kept = each * (widths.attention + 3 * widths.hidden + 2 * widths.inner + self._adapter_inputs)
         else:
@@ -215,7 +216,7 @@ class Footprint:
         inner = audio.encoder_ffn_dim if audio.model_type == WHISPER else audio.intermediate_size
         kept = size.audio_tokens * ((10 + each) * width * config.stack_factor + 12 * config.hidden_size)
         kept += each * count(self.model.multi_modal_projector)
-        if self.settings.audio_model_lora_config.trains:
+        if self.settings.audio_model_lora_config.trains and size.tokens:
             by_layer = each * (8 * width + 2 * inner)
             kept += size.frames * (
                 by_layer + audio.num_hidden_layers * (each * width if layout.checkpointing else by_layer)
@@ -241,14 +242,15 @@ class Footprint:
         opening = 2 * layout.dtype_bytes * size.opening * widths.keys * widths.layers
         return opening + max(encoding, teaching, kept + max(backward, self._loss(layout, size)))
 
-    def _without_kept_layers(self, layout: Layout, size: PassSize) -> dict[str, float]:
+    def without_kept_layers(self, layout: Layout, size: PassSize) -> dict[str, float]:
         activations, gathered = self._activations(layout, size), 0.0
         if layout.shard_size > 1:
             # A layer is gathered while the next arrives, each through a buffer. Its whole gradient is reduced in fp32.
             gathered = self.root_bytes(layout) + 3 * max(self.layer_bytes(layout))
             gathered += (4 + layout.dtype_bytes) * self._trained_in_layer + 8 * self.trained_in_root
             activations = max(activations, self.root_bytes(layout))  # which arrives through a buffer too
-        parts = {"weights": self._weights(layout), "gathered": gathered, "optimizer": self._optimizer(layout)}
+        optimizer = self._optimizer(layout) if size.tokens else 0  # the cache is filled before there is one
+        parts = {"weights": self._weights(layout), "gathered": gathered, "optimizer": optimizer}
         parts = {name: _MARGIN * size for name, size in (parts | {"activations": activations}).items()}
         return parts | {OVERHEAD: _RUNTIME_BYTES[layout.device] + _FRAGMENTATION[layout.device] * activations}
 
@@ -258,15 +260,15 @@ class Footprint:
         is_known = self.is_packed and is_dense(config.text_config) and config.audio_config.model_type == WHISPER
         if layout.shard_size == 1 or layout.device != "cuda" or layout.dtype_bytes != 2 or not is_known:
             return 0
-        spare = _SHARE_TO_FILL * device_bytes - sum(self._without_kept_layers(layout, size).values())
+        spare = _SHARE_TO_FILL * device_bytes - sum(self.without_kept_layers(layout, size).values())
         useful = self.layer_bytes(layout)[: None if passes > 1 else self.widths.layers]
         return sum(total <= spare for total in itertools.accumulate(useful))
 
     def parts(self, layout: Layout, device_bytes: float, size: PassSize, passes: int) -> dict[str, float]:
         """Bytes by part. All but OVERHEAD are tensors."""
-        parts = self._without_kept_layers(layout, size)
+        parts = self.without_kept_layers(layout, size)
         parts["gathered"] += sum(self.layer_bytes(layout)[: self.kept_layers(layout, device_bytes, size, passes)])
-        return {name: size for name, size in parts.items() if size}
+        return parts
 
     def least_bytes(self, layout: Layout) -> float:
         """Whatever the batch."""
