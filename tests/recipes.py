@@ -16,7 +16,7 @@ CALLS = [("walk", {"to": "up"}), ("walk", {"to": "down", "steps": 2}), ("walk", 
 ONE_PROCESS = {"backend": "auto", "use_fsdp": False}
 # A grammar holds only a model that begins a call, so that one must really learn. Its LLM, as SmolLM2, knows no tools.
 LEARNS_CALLS = {"max_steps": 80, "batch_size": 4, "lr": 0.01, "chat_template": NO_TOOLS_TEMPLATE}
-LEARNS_CALLS |= {"text_model_lora_config": {"unfreeze_layers": ["embed_tokens"]}}
+LEARNS_CALLS |= {"text_model_lora_config": {"unfreeze_layers": ["embed_tokens"]}, "min_confidence": 0.001}
 
 
 def _command(name):
@@ -79,7 +79,7 @@ def train_recipe(name, run, start=None):
 def train_calls(run, **keys):
     """A model without hints that has learnt CALLS by heart, and is held to its tools. Returns the manifest."""
     manifest = _rows_for({"constrain": True}, run.with_name(f"{run.name}-rows"))
-    own = {"constrain": True, "chat_template_kwargs": {"tool_listing": "names"}}
+    own = {"constrain": True, "min_confidence": 0, "chat_template_kwargs": {"tool_listing": "names"}}
     own |= {"text_model_lora_config": {"r": 4, "unfreeze_layers": [".*"]}}
     runs.train(run, manifest, **LEARNS_CALLS | own | keys)
     return manifest

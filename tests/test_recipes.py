@@ -36,6 +36,7 @@ def test_a_recipe_gives_one_reply_through_every_door(name, start, from_remote_co
 
     lines = doors.from_evaluate(run, manifest, tmp_path / "scores", TOKENS)
     wanted, texts = [doors.gist(line["message"]) for line in lines], [line["prediction"] for line in lines]
+    assert all(0 <= line["message"]["confidence"] <= 1 for line in lines)
     assert all(texts) and len(set(texts)) > 1, "such replies could not show that two doors differ"
     assert all(bool(reply["calls"]) == makes_calls for reply in wanted)
 

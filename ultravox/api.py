@@ -111,6 +111,8 @@ def evaluate(**keys: Any) -> Scores:
     own, training = ({field.name for field in dataclasses.fields(kind)} for kind in (EvaluateSettings, TrainSettings))
     if given.keys() & (training - own) and "output_dir" not in keys:
         given.pop("output_dir", None)  # a recipe's is its run's folder, which has scores of its own
+    if "confidence_config" in given and "min_confidence" not in keys:
+        given.pop("min_confidence", None)  # a recipe's is only where its model's limit began
     settings = convert({key: value for key, value in given.items() if key not in training - own}, EvaluateSettings)
     settings.check()
     settings.output_dir = settings.output_dir or "runs/evaluation"

@@ -110,6 +110,7 @@ def test_every_turn_is_scored_on_its_calls_with_no_configuration(model, folder, 
         "",
     ]
     call = {"id": "call00001", "type": "function", "function": {"name": "walk", "arguments": '{"to": "up"}'}}
+    assert found[0]["message"].pop("confidence") > 0.5
     assert found[0]["message"] == says("", reasoning_content=None, tool_calls=[call], finish_reason="tool_calls")
     results = results_in(tmp_path)
     assert (next(iter(results)), results["tool_call_match"], results["argument_recall"]) == ("tool_call_match", 1, 1)
@@ -186,8 +187,8 @@ def test_the_pipeline_builds_the_prompt_that_evaluate_does(pipe, call_rows, tmp_
     row = {"audio": clip, "messages": [*turns, says("right")], "tools": TOOLS[1:]}
     (data_set,) = open_sets([SetChoice(write_rows(tmp_path / "rows.jsonl", [row]))], [], DatasetArgs(), "test")
     conversation = read_conversation(data_set.row(0).record, data_set.entry)
-    wanted = pipe.processor.chat.render(conversation.turns, conversation.tools)
-    assert "Tools:\n@halt\n\nyes" in wanted and "\ngo <|audio|>" in wanted and "\n@walk to: up<" in wanted
+    wanted = pipe.processor.chat.render(conversation.turns, TOOLS)  # which it learnt by heart
+    assert "Tools:\n@walk\n@halt\n\nyes" in wanted and "\ngo <|audio|>" in wanted and "\n@walk to: up<" in wanted
     given = prepared_by(pipe, {"audio": clip, "turns": turns, "tools": TOOLS[1:]}).marks
     assert [2 if token < 0 else token for token in given] == pipe.processor(wanted, [clip])["input_ids"][0].tolist()
 
@@ -196,6 +197,7 @@ def test_an_export_without_this_package_makes_evaluates_calls_constrained_or_not
     rows = [row | {"messages": row["messages"][:3], "tools": STRICT_TOOLS} for row in call_rows]
     manifest, flags = write_rows(tmp_path / "rows.jsonl", rows), [(), ("--constrain", "false")]
     held, free = ([row["message"] for row in predicted(model, manifest, tmp_path, *LONG, *own)] for own in flags)
+    confidences = [message.pop("confidence") for message in held + free]
     assert calls_in(free[0]) == [("walk", {"to": "up"})] and held[1:] == free[1:]
     assert [arguments["to"] for _, arguments in calls_in(held[0])] in (["up left"], ["down"])
     requests = json.dumps([{"audio": row["audio"], "tools": STRICT_TOOLS} for row in rows])
@@ -203,7 +205,9 @@ def test_an_export_without_this_package_makes_evaluates_calls_constrained_or_not
     environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules"), "PYTHONPATH": ""}
     result = subprocess.run(words, capture_output=True, text=True, cwd=tmp_path, env=environment)
     assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout) == [held, free]
+    found = [message for messages in json.loads(result.stdout) for message in messages]
+    assert [message.pop("confidence") for message in found] == pytest.approx(confidences, abs=2e-3)
+    assert found == held + free
 
 
 def test_padded_generation_is_constrained_as_the_pipeline_is(call_rows, tmp_path):

@@ -47,6 +47,7 @@ lists:
 
 def expand(folder, *sources, count=200, flags=()):
     output = folder / f"rows-{len(list(folder.glob('*.jsonl')))}.jsonl"
+    flags = ["--kinds", "{order: 1}", *flags]
     prepare.main(["expand", "--input", *map(str, sources), "--output", str(output), "--count", str(count), *flags])
     return read_rows(output)
 
@@ -118,9 +119,10 @@ def test_draws_are_seeded_and_optional_slots_come_half_the_time(tmp_path):
         (
             "en",
             {"range": {"from": 21, "to": 21, "fractions": "halves"}},
-            {"twenty one": 21, "twenty one point five": 21.5},
+            {"21": 21, "twenty one": 21, "21.5": 21.5, "twenty one point five": 21.5},
         ),
-        ("de", {"range": {"from": 21, "to": 21}}, {"einundzwanzig": 21}),
+        ("de", {"range": {"from": 21, "to": 21, "digits": False}}, {"einundzwanzig": 21}),
+        ("qq", {"range": {"from": 2, "to": 2}}, {"2": 2}),
         ("en", {"range": {"from": -2, "to": -2, "words": False}}, {"-2": -2}),
         (
             "en",
@@ -130,7 +132,7 @@ def test_draws_are_seeded_and_optional_slots_come_half_the_time(tmp_path):
     ],
 )
 def test_values_are_said_and_meant_as_written(language, entry, wanted, tmp_path):
-    rows = expand(tmp_path, written(tmp_path, "{x}", lists={"x": entry}, language=language))
+    rows = expand(tmp_path, written(tmp_path, "{x}", lists={"x": entry}, language=language), count=1500)
     assert {row["text"]: repr(call(row)[1]["x"]) for row in rows} == {text: repr(x) for text, x in wanted.items()}
 
 
@@ -164,9 +166,9 @@ def test_any_template_gives_calls_that_hassil_and_the_schema_agree_with(tmp_path
 @pytest.mark.parametrize(
     ("sentence", "sections", "message"),
     [
-        ("go to {area}", {}, "the list 'area', which has no values"),
-        ("go [to {area}]", {"lists": {"area": {"values": []}}}, "The list 'area' has no values"),
-        ("play {song}", {"lists": {"song": {"wildcard": True}}}, "The wildcard 'song' has no examples"),
+        ("go to {area}", {}, "the list 'area' has no values"),
+        ("go [to {room}]", {"lists": {"room": {"values": []}}}, "The list 'room' has no values"),
+        ("play {song}", {"lists": {"song": {"wildcard": True}}}, "the wildcard 'song' has no `examples`"),
         ("turn {state}", {"lists": {"state": {"values": [True, False]}}}, "Put quotes around true, false"),
         ({"area": None}, {}, "a template that begins with {"),
         ("<gret> you", {"expansion_rules": {"greet": "hi"}}, "Did you mean 'greet'"),
@@ -182,7 +184,6 @@ def test_any_template_gives_calls_that_hassil_and_the_schema_agree_with(tmp_path
         ("{n}", {"lists": {"n": {"range": {"from": 5, "to": 1}}}}, "needs a range of whole numbers"),
         ("{n}", {"lists": {"n": {"range": {"from": 0.5, "to": 3}}}}, "needs a range of whole numbers"),
         ("{n}", {"lists": {"n": {"range": {"from": 0, "to": 10**30}}}}, "over 100000 numbers"),
-        ("{1..2:n}", {"language": "qq"}, "cannot be spelled in the language 'qq'"),
         ("{1..2:n} to {1..2:n}", {}, "filling a slot twice"),
         ("go", {"intents": {}}, "no `intents`"),
         ("go", {"intents": {"act": {"sentences": ["go"]}}}, "'act' needs `data`"),

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import json
 import logging
 
@@ -52,6 +53,15 @@ def _task(config: UltravoxConfig, sample: list[tuple[Conversation, float]]) -> s
     return next((task for task in weights if weights[task] > sum(weights.values()) / 2), REPLY)
 
 
+def _record_calls_after_results(config: UltravoxConfig, conversations: list[Conversation]) -> None:
+    """Only an LLM that is tuned on tools can unlearn what to do after a result."""
+    tuning = config.text_model_lora_config or {}
+    if config.default_tools and (tuning.get("r") or tuning.get("unfreeze_layers")):
+        pairs = (pair for conversation in conversations for pair in itertools.pairwise(conversation.messages))
+        goes_on = any(result["role"] == "tool" and reply.get("tool_calls") for result, reply in pairs)
+        config.calls_after_results = goes_on or bool(config.calls_after_results)
+
+
 def adopt_conversations(processor: UltravoxProcessor, train_sets: list[DataSet]) -> None:
     """Give the model a template that carries the rows' tools, and as defaults what most rows with audio share."""
     sample = _sample(train_sets)
@@ -71,6 +81,7 @@ def adopt_conversations(processor: UltravoxProcessor, train_sets: list[DataSet])
             log.info("The model's %s is that of its training rows: %.100s", key, commonest)
     if counts:
         processor.config.task = _task(processor.config, sample)
+        _record_calls_after_results(processor.config, [conversation for conversation, _ in sample])
     if processor.config.constrain:  # so that a schema or a missing package is refused now, not after training
         require_llguidance()
         if tools := processor.config.default_tools:

@@ -107,6 +107,7 @@ class Answerer:
                 question.is_about_calls,
                 hot_words=question.conversation.hot_words,
                 prompt=reply.prompt or request.pieces[0].prompt.text,
+                hint=reply.hint,
             )
             answered.append((index, question.turn, dataclasses.asdict(answer)))
         return {
@@ -122,12 +123,18 @@ class Answerer:
                 answers.add(record)
         return answers
 
-    def answer(self, data_set: DataSet, label: str, respond: Respond, from_text: bool = False) -> Answers:
-        """With `from_text`, `respond` gets each transcript in place of its clip. `label` names this work."""
+    def answer(
+        self, data_set: DataSet, label: str, respond: Respond, from_text: bool = False, first: int = 0
+    ) -> Answers:
+        """With `from_text`, `respond` gets each transcript in place of its clip. `label` names this work.
+
+        Rows before `first` are left alone.
+        """
         ranks, answers = self.ranks, self.ranks.on_first(lambda: self._earlier(label))
-        order = sorted(set(range(data_set.size)) - {index for index, _ in answers.answered} - set(answers.skipped))
-        if len(order) < data_set.size:
-            log.info("Continuing %s after %d of %d rows.", label, data_set.size - len(order), data_set.size)
+        rows = range(first, data_set.size)
+        order = sorted(set(rows) - {index for index, _ in answers.answered} - set(answers.skipped))
+        if len(order) < len(rows):
+            log.info("Continuing %s after %d of %d rows.", label, len(rows) - len(order), len(rows))
         if not data_set.source.is_stream:
             order.sort(key=lambda index: -estimated_seconds(data_set.source.metadata(index)))
         size = self.batch_size * ranks.size

@@ -12,7 +12,7 @@ import jinja2
 import numpy as np
 
 from ultravox.data.data_set import SkippedRow
-from ultravox.evaluation.loss_curves import loss_chart
+from ultravox.evaluation.charts import coverage_chart, loss_chart
 from ultravox.evaluation.metrics.estimates import Answer, Measurement
 from ultravox.model.audio.waveforms import SAMPLE_RATE
 from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, without_breaks
@@ -91,5 +91,5 @@ def worst_rows(
 def render_report(sets: list[SetReport], model_name: str, history: list[dict[str, float]]) -> str:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    page = environment.get_template("report.html.jinja", globals={"counts": _COUNTS})
+    page = environment.get_template("report.html.jinja", globals={"counts": _COUNTS, "coverage_chart": coverage_chart})
     return page.render(sets=sets, model_name=model_name, chart=loss_chart(history), longest_seconds=_LONGEST_SECONDS)

@@ -180,6 +180,7 @@ class Evaluator:
                 row: dict[str, Any] = {"set": data_set.entry.name}
                 row |= {"row": place[0], "turn": place[1]} if self.answerer.every_turn else {}
                 row |= {"reference": answer.reference, "prediction": answer.prediction, "message": answer.message}
+                row |= {} if answer.hint is None else {"hint": answer.hint}
                 row |= {name: line.answered[place].prediction for name, line in lines.items() if place in line.answered}
                 rows.append(json.dumps(row, ensure_ascii=False) + "\n")
         write_report(folder / "predictions.jsonl", "".join(rows))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import itertools
 import logging
 import os
@@ -96,7 +97,8 @@ def _generate_arguments(requests: list[PreparedRequest], given: dict[str, Any]) 
 class UltravoxPipeline(transformers.Pipeline):
     """Takes `{audio, sampling_rate, prompt, turns, tools, hot_words}` or a bare clip, or a list, and gives the reply.
 
-    The reply is its text or, with `return_message=True`, a message in OpenAI's form with a `finish_reason`.
+    The reply is its text or, with `return_message=True`, a message in OpenAI's form with a `finish_reason` and a
+    `confidence`.
     """
 
     _load_processor = True
@@ -118,7 +120,8 @@ class UltravoxPipeline(transformers.Pipeline):
         written: list[list[list[Reply]]] = [[] for _ in listed]
         # Batches are made here because the stock collator cannot pad a varying number of audio chunks.
         while batch := list(itertools.islice(pieces, size)):
-            read = self.postprocess(self._forward(self.preprocess([piece for _, piece in batch]), **given))
+            generated = self._forward(self.preprocess([piece for _, piece in batch]), **given)
+            read = self.postprocess(generated, with_confidence=as_message)
             for (place, _), own in zip(batch, by_clip(read, [len(read) // len(batch)] * len(batch)), strict=True):
                 written[place].append(own)
         replies = [Reply.joined(sequence) for own in written for sequence in zip(*own, strict=True)]
@@ -127,6 +130,9 @@ class UltravoxPipeline(transformers.Pipeline):
             log.warning(
                 "The replies at %s were cut off, by max_new_tokens or as a loop. return_message=True tells.", cut
             )
+        for place, reply in enumerate(replies):
+            if reply.notice and not as_message:
+                log.warning("The reply at %d: %s", place, reply.notice)
         answers = [reply.message if as_message else reply.text for reply in replies]
         return answers if isinstance(inputs, list) else answers[0]
 
@@ -154,5 +160,21 @@ class UltravoxPipeline(transformers.Pipeline):
         longest = (None if "max_length" in given else owner.options.max_new_tokens for owner in owners)
         return [(owner, ids[:most]) for owner, ids, most in zip(owners, written, longest, strict=True)]
 
-    def postprocess(self, model_outputs: list[tuple[PreparedRequest, list[int]]], **_: Any) -> list[Reply]:
-        return [self.preparer.read(request, ids) for request, ids in model_outputs]
+    @torch.no_grad()
+    def _logprob(self, request: PreparedRequest, ids: list[int]) -> float:
+        """From a pass of its own, as `generate` gives scores only as its processors and its beams have left them."""
+        ids = ids[: next((place + 1 for place, one in enumerate(ids) if one in request.options.stop_ids), len(ids))]
+        inputs = padded_inputs(self.model, [dataclasses.replace(request, marks=request.marks + ids[:-1])])
+        can_spare = "logits_to_keep" in inspect.signature(self.model.language_model.forward).parameters
+        fewer = {"logits_to_keep": len(ids)} if can_spare else {}
+        logits = self.model.forward_from(inputs["embeddings"], inputs["attention_mask"], **fewer).logits[0, -len(ids) :]
+        return logits.float().log_softmax(1)[range(len(ids)), ids].sum().item()
+
+    def postprocess(
+        self, model_outputs: list[tuple[PreparedRequest, list[int]]], with_confidence: bool = False, **_: Any
+    ) -> list[Reply]:
+        replies = []
+        for request, ids in model_outputs:
+            is_needed = with_confidence or request.options.min_confidence
+            replies.append(self.preparer.read(request, ids, self._logprob(request, ids) if is_needed else None))
+        return replies

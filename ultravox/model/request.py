@@ -6,6 +6,7 @@ steering. Training lays out its prompts with `spliced`, `clip_ids` and `check_to
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -23,6 +24,8 @@ from ultravox.model.chat.messages import (
     Tool,
     check_placeholders,
     count_placeholders,
+    listed_values,
+    parameters_by_name,
     read_message,
 )
 from ultravox.model.chat.reply_reading import Prompt, Reply
@@ -30,7 +33,7 @@ from ultravox.model.input_errors import InputError
 from ultravox.model.limits import Audio, ClipLimits
 from ultravox.model.listening.heard_clips import AskedClip, HeardClip
 from ultravox.model.listening.hint_config import Cue
-from ultravox.model.listening.notes import with_notes
+from ultravox.model.listening.notes import with_notes, with_typed_as_hints
 from ultravox.model.network.config import UltravoxConfig
 from ultravox.model.steering.call_constraint import CallConstraint, GrammarConstraint, JsonConstraint
 from ultravox.model.steering.call_grammar import ANY_CALLS, CallCount
@@ -39,6 +42,7 @@ from ultravox.model.steering.loop_guard import LoopGuard
 from ultravox.model.steering.penalties import RepetitionPenalty, TokenBiases
 from ultravox.model.steering.protocol import Steering
 from ultravox.model.steering.trust import HintTrust
+from ultravox.model.tool_limits import ToolLimits
 
 
 class TooLong(InputError):
@@ -47,7 +51,7 @@ class TooLong(InputError):
 
 @dataclass(frozen=True)
 class Options:
-    """How a reply is chosen. From `hints` to `max_clip_secs`, None is the model's own way.
+    """How a reply is chosen. From `hints` to `max_turns`, None is the model's own way.
 
     Without `needs_all_tokens`, a reply takes what room its prompt leaves. `callable_tools` is those that a reply is
     held to, if they are fewer than its prompt lists.
@@ -58,7 +62,9 @@ class Options:
     ctc_guide: float | None = None
     loop_guard_tokens: int | None = None
     constrain: bool | None = None
+    min_confidence: float | None = None
     max_clip_secs: float | None = None
+    max_turns: int | None = None
     max_new_tokens: int = 256
     needs_all_tokens: bool = False
     context_tokens: int | None = None
@@ -81,12 +87,17 @@ class Options:
             name = "hints" if self.hints else "trust"
             raise InputError(f"{name} is set, but this model was trained without hints. See hint_config.enabled.")
         check_guide(config, self.ctc_guide)
+        if not 0 <= (self.min_confidence or 0) <= 1:
+            raise InputError(f"min_confidence must be from 0 to 1, not {self.min_confidence:g}.")
+        if self.max_turns is not None and self.max_turns < 1:
+            raise InputError(f"max_turns must be at least 1, not {self.max_turns}.")
         own = {
             "hints": bool(config.hint_config),
             "trust": config.hint_config.trust if config.hint_config else 0.0,
             "ctc_guide": config.ctc_guide,
             "loop_guard_tokens": config.loop_guard_tokens,
             "constrain": config.constrain,
+            "min_confidence": config.min_confidence,
             "temperature": 1.0 if self.top_p or self.top_k else 0.0,
         }
         unset: dict[str, Any] = {name: value for name, value in own.items() if getattr(self, name) is None}
@@ -118,7 +129,8 @@ class Request:
 class CheckedRequest:
     """A request with its defaults. It waits for its clips to be heard, as their notes are part of its prompt.
 
-    If it `is_piece`, it asks for the transcript of the stretch of a long clip that begins `start` seconds in.
+    If it `is_piece`, it asks for the transcript of the stretch of a long clip that begins `start` seconds in. Unless
+    it `may_call`, its reply's calls are dropped. `notice` says which of the model's limits bore on it.
     """
 
     prompt: Prompt
@@ -127,6 +139,8 @@ class CheckedRequest:
     constraint: GrammarConstraint | None
     is_piece: bool = False
     start: float = 0.0
+    may_call: bool = True
+    notice: str = ""
 
     @property
     def seconds(self) -> float:
@@ -142,6 +156,9 @@ class PreparedRequest:
     options: Options
     steering: Sequence[Steering] = ()
     prompt: Prompt = field(default_factory=lambda: Prompt([], None, ""))
+    may_call: bool = True
+    notice: str = ""
+    hint: str | None = None
 
     @functools.cached_property
     def ids(self) -> np.ndarray:
@@ -228,11 +245,7 @@ class Preparer:
         request = replace(request, options=replace(options, stop_ids=options.stop_ids or self._stop_ids))
         limits = ClipLimits.of(self.config, options.max_clip_secs)
         if not (count := clips_to_transcribe(self.config, turns)):
-            waveforms: list[np.ndarray] = []
-            for audio in request.waveforms:  # no more is decoded once they cannot fit
-                waveforms.append(limits.at_once(audio))
-                check_tokens(self.processor.estimated_tokens(waveforms), 1, options.context_tokens)
-            yield self._checked(request, turns, tools, waveforms)
+            yield self._to_answer(request, turns, tools, limits)
             return
         # Earlier turns would only lead a transcript astray.
         system, asking = (
@@ -250,6 +263,29 @@ class Preparer:
             checked = self._checked(request, [*system, alone], tools, [piece])
             yield replace(checked, is_piece=True, start=samples / SAMPLE_RATE)
             samples += len(piece)
+
+    def _to_answer(
+        self, request: Request, turns: list[Message], tools: list[Tool] | None, clip_limits: ClipLimits
+    ) -> CheckedRequest:
+        options, waveforms = request.options, list[np.ndarray]()
+        limits = ToolLimits.of(self.config, options.max_turns)
+        limits.check(tools)
+        recent, clips = limits.recent(turns), iter(request.waveforms)
+        for turn in turns:
+            for audio in itertools.islice(clips, count_placeholders([turn])):
+                if any(turn is kept for kept in recent):  # and no more is decoded once they cannot fit
+                    waveforms.append(clip_limits.at_once(audio))
+                    check_tokens(self.processor.estimated_tokens(waveforms), 1, options.context_tokens)
+        may_call = turns[-1]["role"] != "tool" or limits.calls_after_results or bool(options.calls.least)
+        notices = [limits.on_turns] * (len(recent) < len(turns)) + [limits.on_results] * (not may_call)
+        return replace(self._checked(request, recent, tools, waveforms), may_call=may_call, notice=" ".join(notices))
+
+    def _cue(self, request: Request, values: tuple[str, ...]) -> Cue:
+        """A Whisper that is told of the model's own values is also told of the request's new ones."""
+        hints, known = self.config.hint_config, set(listed_values(self.config.default_tools))
+        new = [value.replace("_", " ") for value in values if value not in known] if hints and hints.context else []
+        context = " ".join(filter(None, [", ".join(new) + "." if new and known else "", request.context]))
+        return Cue(tuple(request.hot_words), tuple(request.languages), context, values)
 
     def _constraint(self, options: Options, tools: list[Tool] | None) -> GrammarConstraint | None:
         reader, tools = self.processor.replies, options.callable_tools or tools
@@ -272,10 +308,15 @@ class Preparer:
         options = request.options
         if max(options.logit_bias, default=0) >= (self.config.vocab_size or 0):
             raise InputError(f"logit_bias names a token past the last, which is {(self.config.vocab_size or 0) - 1}.")
-        prompt = self.processor.replies.prompt(turns, tools)
+        values, listed = listed_values(tools), (tools and ToolLimits.of(self.config).by_heart) or tools
+        # A model that knows its tools by heart gets the prompt that it learnt, and is held to those that are offered.
+        if parameters_by_name(listed).keys() != parameters_by_name(tools).keys():
+            options = replace(options, callable_tools=options.callable_tools or tools)
+        prompt = self.processor.replies.prompt(with_typed_as_hints(self.config, turns, values), listed)
+        prompt = replace(prompt, tools=tools)
         text_tokens = sum(map(len, self.chat.encode_around_audio(prompt.text)))
         _longest_reply(text_tokens + self.processor.estimated_tokens(waveforms), options)
-        cue = Cue(tuple(request.hot_words), tuple(request.languages), request.context)
+        cue = self._cue(request, values)
         if options.hints and cue.languages:
             self.model.hint_decoder.check(cue)
         clips = [AskedClip.of(waveform, cue, bool(options.hints)) for waveform in waveforms]
@@ -310,12 +351,28 @@ class Preparer:
         vectors = torch.cat([clip.vectors for clip in heard]) if heard else none.to(self.model.device)
         text = with_notes(self.chat, request.prompt.text, [(clip.note, not len(clip.vectors)) for clip in heard])
         prompt = replace(request.prompt, text=text)
-        return PreparedRequest(marks, vectors, options, self._steering(request, heard, marks), prompt)
+        steering, last = self._steering(request, heard, marks), count_placeholders(request.prompt.turns[-1:])
+        hints = [clip.whispers_text for clip in heard[len(heard) - last :] if clip.whispers_text is not None]
+        hint = " ".join(hints) if hints else None
+        return PreparedRequest(marks, vectors, options, steering, prompt, request.may_call, request.notice, hint)
 
-    def read(self, request: PreparedRequest, ids: list[int]) -> Reply:
-        """`ids` is all that was generated."""
-        options = request.options
-        return self.processor.replies.read(ids, request.prompt, options.stop_ids, options.loop_guard_tokens or 0)
+    def read(self, request: PreparedRequest, ids: list[int], logprob: float | None) -> Reply:
+        """`ids` is all that was generated, and `logprob` the model's own log chance of them, before any steering.
+
+        So a call that only the grammar made valid has a low confidence. With None, the reply must not need one.
+        """
+        options, limit = request.options, request.options.min_confidence or 0
+        reply = self.processor.replies.read(ids, request.prompt, options.stop_ids, options.loop_guard_tokens or 0)
+        # Further digits would depend on the rows beside it.
+        confidence = None if logprob is None else round(math.exp(logprob), 4)
+        reply = replace(reply, confidence=confidence, notice=request.notice, hint=request.hint)
+        if not reply.calls or (request.may_call and (confidence or 0) >= limit):
+            return reply
+        kept = replace(reply, text=reply.words, calls=[])
+        if not request.may_call:
+            return kept
+        notice = f"The call was withheld, as its confidence of {confidence:g} is under min_confidence, {limit:g}."
+        return replace(kept, withheld=reply.calls, notice=f"{notice} {request.notice}".strip())
 
     def read_so_far(self, request: PreparedRequest, ids: list[int]) -> str:
         """What a reply that may go on is sure to begin with."""

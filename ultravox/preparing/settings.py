@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ultravox.cli.layered_settings import structured
 from ultravox.data.settings import SetChoice, SetEntry
@@ -64,16 +65,36 @@ class SegmentSettings(TaskSettings):
     """How sure the detector must be that it hears speech. Lower it for faint speech, and raise it in noise."""
 
 
+# The kinds of row that `expand` makes, with their weights.
+KINDS = {
+    "order": 27,
+    "aside": 4,
+    "new_name": 10,
+    "two": 9,
+    "dialogue": 6,
+    "talk": 15,
+    "near_miss": 16,
+    "other_intent": 10,
+    "unknown_name": 3,
+}
+
+
 @dataclass
 class ExpandSettings:
-    """Draw sentences from Home Assistant's templates, each with the tool call that it means."""
+    """Draw sentences from Home Assistant's templates, each with the tool calls that it means, or with none."""
 
     input: list[str] = structured()
-    """YAML files of intents, lists and expansion rules, or folders of them. They are merged in order."""
+    """Files of templates, folders of them, or Home Assistant's intents as a checkout or as JSON. Merged in order."""
     output: str = ""
     """The JSONL manifest to write."""
+    language: str | None = None
+    """The language to take from a folder that has several, as a code such as de. Unset: that of the other files."""
+    intents: list[str] = structured()
+    """The intents that become tools. The others' sentences get no call. Unset: all."""
     count: int = 1000
-    """Rows to draw. The intents take turns."""
+    """Rows to draw."""
+    kinds: dict[str, Any] = structured(dict)
+    """The kinds of row to make, with their weights, as in '{order: 3, talk: 1}'. Unset: all, in a safe mix."""
     optional_share: float = 0.5
     """How often a part in [brackets] is spoken."""
     seed: int = 42

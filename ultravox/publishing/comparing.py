@@ -16,7 +16,7 @@ from ultravox.model.weights.rounded_layers import rounding_once
 
 # Clips are not cut into pieces, as vLLM and llama.cpp hear them whole.
 _STEERED = Options(max_new_tokens=64, max_clip_secs=3600)
-_UNSTEERED = replace(_STEERED, loop_guard_tokens=0, ctc_guide=0, constrain=False)
+_UNSTEERED = replace(_STEERED, loop_guard_tokens=0, ctc_guide=0, constrain=False, min_confidence=0)
 # Both must be passed to fail. Words alone differ after any near tie, and a sure model's odds can move without harm.
 MOST_ERRORS, MOST_DIVERGENCE = 0.1, 0.05
 
@@ -85,7 +85,7 @@ class Asker:
     def generate(self) -> tuple[list[list[int]], list[Reply]]:
         written, stops = self.pipeline._forward(self.requests), self.requests[0].options.stop_ids
         ids = [row[: next((at for at, one in enumerate(row) if one in stops), len(row)) + 1] for _, row in written]
-        return ids, self.pipeline.postprocess(written)
+        return ids, [replace(reply, confidence=None) for reply in self.pipeline.postprocess(written)]
 
     @torch.no_grad()
     def _logits(self, replies: list[list[int]]) -> torch.Tensor:

@@ -47,7 +47,7 @@ class ChatSession:
         with answering(self.responder.runner):
             row = Row(self.responder.prepare([request])[0], tokens)
             drain(self.responder.scheduler, [row])
-        return self.responder.preparer.read(row.request, row.reply)
+        return self.responder.preparer.read(row.request, row.reply, row.logprob)
 
     def _stream(self, request: CheckedRequest, sure: list[str]) -> Generator[str, None, Reply]:
         """Yields the reply's words as they become sure, and notes them in `sure`."""

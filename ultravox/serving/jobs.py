@@ -76,9 +76,10 @@ class Piece:
         words = self._words_so_far(row) if is_watched else ""
         if row.has_ended or _before_stop(words, ask.stops) is not None:
             row.has_ended = True
-            self.finish(job.preparer.read(row.request, row.reply), row)
+            self.finish(job.preparer.read(row.request, row.reply, row.logprob), row)
         elif job.is_new(words):
-            job.tell(words, None if job.said else job.preparer.read(row.request, row.reply).reasoning, row.odds)
+            so_far = None if job.said else job.preparer.read(row.request, row.reply, row.logprob)
+            job.tell(words, so_far.reasoning if so_far else None, row.odds)
         elif ask.streams and len(row.reply) == 1:
             job.send(Event(""))  # the response begins, though its first words may be far off
 
@@ -134,7 +135,7 @@ class Job:
             return
         reply, odds = Reply.joined([one.reply for one in self._written]), [o for one in self._written for o in one.odds]
         if (words := _before_stop(reply.words, self.ask.stops)) is not None:
-            reply, is_done = Reply(words, words, reply.reasoning), True
+            reply, is_done = Reply(words, words, reply.reasoning, confidence=reply.confidence), True
         if is_done:
             # A client may keep no history that would tell a number which call it is at.
             calls = [call | {"id": f"call_{secrets.token_hex(12)}"} for call in reply.calls]

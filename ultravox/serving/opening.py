@@ -1,6 +1,7 @@
 """Loads the model that `infer`, `serve` and `demo` answer with, and reads what their flags say of every request."""
 
 import dataclasses
+import logging
 import secrets
 from pathlib import Path
 
@@ -13,9 +14,12 @@ from ultravox.model.chat.messages import Tool, read_tools
 from ultravox.model.input_errors import InputError
 from ultravox.model.listening.notes import read_hot_words
 from ultravox.model.request import Options, Request
+from ultravox.model.tool_limits import ToolLimits
 from ultravox.model.weights.wandb_artifacts import local_source
 from ultravox.runtime.hardware import choose_device, choose_dtype
 from ultravox.serving.reply_settings import ReplySettings
+
+log = logging.getLogger(__name__)
 
 
 def load_model(source: str, device: str, data_type: str) -> tuple[ModelRunner, UltravoxProcessor]:
@@ -51,4 +55,8 @@ def open_model(settings: ReplySettings) -> tuple[ModelRunner, UltravoxProcessor,
         _ = runner.model.hint_decoder  # now, and not under the first request
     if settings.constrain and not (processor.config.default_tools if opening.tools is None else opening.tools):
         raise InputError("constrain holds calls to their tools' schemas, and there are none. Give --tools.")
+    limits = ToolLimits.of(processor.config, settings.max_turns)
+    limits.check(opening.tools)
+    for limit in filter(None, [limits.on_turns, limits.on_results]):
+        log.info(limit)
     return runner, processor, opening

@@ -14,6 +14,7 @@ _LABELS = {
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prompt_cache_breakpoint", "cache_control"),
     # A client's own notes on a reply, which it sends back with the conversation.
     *("annotations", "parsed", "parsed_arguments", "index", "provider_specific_fields", "finish_reason"),
+    *("confidence", "withheld_calls", "notice"),
 }
 # Clients send these unasked, with the values that turn them off.
 _NEUTRAL = {"n": 1, "modalities": ["text"]}
@@ -171,6 +172,8 @@ class ChatRequest(_Form):
     seed: int | None = None
     stop: list[_Text] = Field([], max_length=16)
     constrain: bool | None = None
+    min_confidence: float | None = Field(None, ge=0, le=1)
+    max_turns: int | None = Field(None, ge=1)
 
     @model_validator(mode="before")
     @classmethod

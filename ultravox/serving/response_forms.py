@@ -32,9 +32,14 @@ def _usage(event: Event) -> Body:
     return totals | {"prompt_tokens_details": {"audio_tokens": audio, "cached_tokens": cached}}
 
 
+def _verdict(reply: Reply) -> Body:
+    """Our own fields of a message, which are known only at its end."""
+    return {name: value for name, value in reply.message.items() if name in ("confidence", "withheld_calls", "notice")}
+
+
 def _message(reply: Reply) -> Body:
     message = {name: value for name, value in reply.message.items() if value and name != "finish_reason"}
-    return message | {"content": reply.words or (None if reply.calls else "")}
+    return message | {"content": reply.words or (None if reply.calls else "")} | _verdict(reply)
 
 
 def _token(chat: ChatText, token: int, logprob: float) -> Body:
@@ -75,7 +80,10 @@ class ChatResponse:
         if event.reply:
             for index, call in enumerate(_message(event.reply).get("tool_calls", [])):
                 yield self._chunk({"tool_calls": [{"index": index, **call}]})
-            yield self._chunk({}, event.reply.finish_reason)
+            verdict = _verdict(event.reply)
+            for index, call in enumerate(verdict.get("withheld_calls", [])):
+                call["index"] = index  # OpenAI's client needs it to put a streamed list together
+            yield self._chunk(verdict, event.reply.finish_reason)
             if self._form.stream_options.include_usage:
                 yield self._chunk({}) | {"choices": [], "usage": _usage(event)}
 
@@ -122,7 +130,13 @@ class TranscriptionResponse:
         prompt, _, _, written = _counts(event)
         usage = {"type": "tokens", "input_tokens": prompt, "output_tokens": written, "total_tokens": prompt + written}
         logprobs = self._logprobs([one for piece in event.pieces for one in piece.odds])
-        return {"text": reply.words, "usage": usage, "finish_reason": reply.finish_reason, **logprobs}
+        return {
+            "text": reply.words,
+            "usage": usage,
+            "finish_reason": reply.finish_reason,
+            **_verdict(reply),
+            **logprobs,
+        }
 
     def whole(self, event: Event, reply: Reply) -> Response:
         kind, headers, body = (

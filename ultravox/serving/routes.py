@@ -1,6 +1,7 @@
 """The API's routes, and the demo's page."""
 
 import asyncio
+import threading
 import time
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from starlette.exceptions import HTTPException
 
 from ultravox.engine.generate.responder import Responder
 from ultravox.model.audio.audio_files import with_header
+from ultravox.model.chat.reply_reading import Reply
 from ultravox.serving.access import Access
 from ultravox.serving.engine_thread import EngineThread
 from ultravox.serving.gate import Gate
@@ -56,6 +58,17 @@ class Service:
         form = await asyncio.to_thread(ChatRequest.model_validate_json, await request.body())
         ask = await asyncio.to_thread(self._intake.chat, form)
         return await self._answer(request, ask, ChatResponse(self._settings.model, form, self.responder.processor.chat))
+
+    async def reply(self, form: ChatRequest) -> Reply:
+        """For a caller that does not come over HTTP."""
+        ask, is_over = await asyncio.to_thread(self._intake.chat, form), threading.Event()
+        self.engine.submit(job := Job(self.responder.preparer, ask, is_over))
+        try:
+            while (reply := (await job.next_event()).reply) is None:
+                pass
+            return reply
+        finally:
+            is_over.set()
 
     async def transcribe(self, request: Request) -> Response:
         async with request.form(max_files=1) as given:

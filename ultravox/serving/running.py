@@ -1,5 +1,6 @@
 """Loads the model and serves it until a signal, after which the requests that it has are finished."""
 
+import contextlib
 import ipaddress
 import logging
 import secrets
@@ -47,7 +48,9 @@ def tls_options(settings: ServeSettings) -> dict[str, Any]:
     return {"ssl_certfile": settings.tls_cert, "ssl_keyfile": settings.tls_key}
 
 
-def serve(settings: ServeSettings | DemoSettings, listener: socket.socket) -> None:
+def serve(
+    settings: ServeSettings | DemoSettings, listener: socket.socket, wyoming: socket.socket | None = None
+) -> None:
     is_api = isinstance(settings, ServeSettings)
     tls, service = tls_options(settings) if isinstance(settings, ServeSettings) else {}, Service(settings)
     key = key_for(settings, listener.getsockname()[0]) if isinstance(settings, ServeSettings) else None
@@ -55,7 +58,11 @@ def serve(settings: ServeSettings | DemoSettings, listener: socket.socket) -> No
     tune_allocator()
     # uvicorn raises the signal again once it has stopped, which by default would kill the process.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-    with service.engine:
+    with service.engine, contextlib.ExitStack() as stack:
+        if wyoming:
+            from ultravox.serving.wyoming_server import WyomingServer  # its package is optional
+
+            stack.enter_context(WyomingServer(service, settings).running(wyoming))
         if is_api:
             log.info("Serving %s at %s/v1. %s", settings.model, url, service.responder.scheduler.method)
         else:

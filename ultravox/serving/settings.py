@@ -53,6 +53,10 @@ class ServeSettings(ServerSettings):
     """Serve HTTPS with this certificate, a PEM file, so that no one on the way reads the key or the audio."""
     tls_key: str | None = None
     """The certificate's private key. Unset: it is in tls_cert."""
+    wyoming_port: int | None = None
+    """Also speak Wyoming on this port, so that Home Assistant gets transcripts and intents. 0 takes a free one."""
+    wyoming_host: str = LOOPBACK
+    """The address for Wyoming. It has no key and no TLS, so 0.0.0.0 lets every machine that can reach it call."""
 
     @property
     def key(self) -> str | None:
@@ -63,6 +67,10 @@ class ServeSettings(ServerSettings):
         # Each is what an unset shell variable gives, and would let in more callers than was meant.
         if not self.host.strip():
             raise InputError("host is empty. Give an address, such as 127.0.0.1 or 0.0.0.0.")
+        if not self.wyoming_host.strip():
+            raise InputError("wyoming_host is empty. Give an address, such as 127.0.0.1 or 0.0.0.0.")
+        if not 0 <= (self.wyoming_port or 0) < 65536:
+            raise InputError(f"wyoming_port must be from 0 to 65535, not {self.wyoming_port}.")
         if self.key is not None and not self.key.strip():
             raise InputError("api_key or ULTRAVOX_API_KEY is empty. Give a key, or leave it out to need none.")
         if self.no_api_key and self.key is not None:

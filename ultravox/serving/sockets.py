@@ -2,19 +2,20 @@
 
 import importlib.util
 import socket
+from collections.abc import Sequence
 
 from ultravox.model.input_errors import InputError
 
 _PACKAGES = ("fastapi", "uvicorn", "python_multipart")
 
 
-def listen(host: str, port: int, extra: str) -> socket.socket:
-    if missing := [name.replace("_", "-") for name in _PACKAGES if not importlib.util.find_spec(name)]:
+def listen(host: str, port: int, extra: str, flag: str = "port", packages: Sequence[str] = _PACKAGES) -> socket.socket:
+    if missing := [name.replace("_", "-") for name in packages if not importlib.util.find_spec(name)]:
         raise InputError(f"{extra} needs the `{extra}` extra, or: pip install {' '.join(missing)}")
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
-        raise InputError(f"Cannot serve on {host}, port {port}; choose another --port. ({error})") from error
+        raise InputError(f"Cannot serve on {host}, port {port}; choose another --{flag}. ({error})") from error
     # asyncio leaves this off for a socket made elsewhere, and each piece of a reply would wait for the last one's ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

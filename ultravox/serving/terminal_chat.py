@@ -27,8 +27,9 @@ def _answer(session: ChatSession, prompt: str | None, clips: Sequence[Audio], *t
     for piece in session.reply(prompt, clips, *turns):
         print(piece, end="", flush=True)
     print(flush=True)
-    if session.last_reply and session.last_reply.was_cut:
-        print("The reply was cut off, by max_new_tokens or as a loop.", file=sys.stderr)
+    if reply := session.last_reply:
+        cut = "The reply was cut off, by max_new_tokens or as a loop." if reply.was_cut else ""
+        print(*filter(None, [f"Confidence: {reply.confidence}.", reply.notice, cut]), file=sys.stderr)
 
 
 def _converse(session: ChatSession, settings: InferSettings) -> None:

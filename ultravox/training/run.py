@@ -21,6 +21,7 @@ from ultravox.training.cache.filling import fill_cache
 from ultravox.training.cache.policy import CacheWish, plan_cache
 from ultravox.training.checkpoints import run_folder
 from ultravox.training.checkpoints.saving import Saver
+from ultravox.training.objectives.confidence_limit import set_limit
 from ultravox.training.objectives.warm_start import WarmStart
 from ultravox.training.reporting.ledger import Ledger
 from ultravox.training.reporting.profile import profiled
@@ -60,21 +61,22 @@ def train(settings: TrainSettings, ranks: Ranks) -> None:
             prepared.runner, kept_layers=choose_kept_layers(settings, prepared.setup, root, ranks)
         )
         trainer = UltravoxTrainer(arguments, runner, prepared.validator, saver, ledger, stop)
-        progress, maker, mix = ledger.progress, prepared.maker, prepared.mix
+        progress, maker, mix, heard = ledger.progress, prepared.maker, prepared.mix, prepared.heard_mix
         steps = range(progress.step, prepared.schedule.steps)
 
         # Compute what is frozen, once.
-        if mix and steps:
+        if mix and heard and steps:
             maker = with_opening(prepared, root) if root.keeps_openings else maker
-            warm_rows = prepared.warm_steps * settings.alignment_config.batch_size
+            # As many rows of the whole mix would pass over the clips as often.
+            warm_rows = prepared.warm_steps * settings.alignment_config.batch_size * mix.epoch_rows // heard.epoch_rows
             wish = CacheWish(cache_folder_of(settings.cache_dir), settings.cache_max_gb, mix, steps, warm_rows)
             plan = ranks.on_first(lambda: plan_cache(wish, maker, root, loaded, prepared.setup.teacher))
             maker = fill_cache(plan, mix, root, maker, prepared.loader, stop)
 
         # Warm the projector up.
-        if mix and maker.vocabulary and progress.step == 0:
+        if heard and maker.vocabulary and progress.step == 0:
             warm_start = WarmStart(settings.alignment_config, prepared.warm_steps, root, ledger, folder, ranks)
-            warm_start.run(maker, mix, prepared.loader, start.warm_start, stop)
+            warm_start.run(maker, heard, prepared.loader, start.warm_start, stop)
         maker = maker.after_warm_start(keeps_ctc=bool(prepared.runner.ctc_weight), encoder_trains=root.encoder_trains)
 
         # Measure where the run starts.
@@ -87,6 +89,11 @@ def train(settings: TrainSettings, ranks: Ranks) -> None:
         with stop.deferred():
             _take_steps(settings, prepared, trainer, maker, steps, start.model)
             files = trainer.save_model()
+            if mix and settings.confidence_config.held_out_share:
+                # The model is saved first, so that a failure here loses no step.
+                set_limit(prepared.held_out, settings.confidence_config, root, saver.processor, ranks)
+                settings.min_confidence = root.model.config.min_confidence  # for the scores
+                files = trainer.save_model()
             ranks.on_first(lambda: run_folder.mark_finished(folder, progress))
         ledger.log_what_was_left_out()
         log.info("Saved the model in %s.", folder)

@@ -74,7 +74,7 @@ class Responder:
     def _answer_batch(self, batch: list[CheckedRequest], lockstep: Ranks | None) -> list[Reply]:
         rows = list(map(Row, self.prepare(batch)))
         drain(self.scheduler, rows, lockstep)
-        return [self.preparer.read(row.request, row.reply) for row in rows]
+        return [self.preparer.read(row.request, row.reply, row.logprob) for row in rows]
 
     def answer(self, requests: Sequence[Iterable[CheckedRequest]], lockstep: Ranks | None = None) -> list[Reply]:
         """Each request is its pieces. Ranks in `lockstep` must all call this equally often, if need be with none."""

@@ -12,6 +12,7 @@ from ultravox.evaluation.metrics.match_metrics import canonical, json_values
 from ultravox.model.input_errors import require
 
 _KINDS = ("wrong", "missing", "invented")
+_LIMITS = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +91,26 @@ def faults_between(wanted: list[Call], given: list[Call]) -> list[Fault]:
     return faults
 
 
+def judged_calls(answers: list[Answer]) -> list[tuple[float, bool]]:
+    """For each reply in which the model wrote calls, made or withheld: its confidence, and whether they are right."""
+    written = ((one, calls_of(one.message) or list(_calls(one.message.get("withheld_calls")))) for one in answers)
+    return [
+        (answer.message["confidence"], not faults_between(_calls_in(answer.reference), calls))
+        for answer, calls in written
+        if calls and "confidence" in answer.message
+    ]
+
+
+def _by_limit(answers: list[Answer]) -> list[dict[str, float]]:
+    """What each min_confidence would give."""
+    calls, points = judged_calls(answers), []
+    for limit in _LIMITS if calls else ():
+        made = [is_right for confidence, is_right in calls if confidence >= limit]
+        counts = {"right": sum(made), "wrong": made.count(False), "withheld": len(calls) - len(made)}
+        points.append({"min_confidence": limit, **counts})
+    return points
+
+
 def call_match(name: str, answers: list[Answer], _args: dict[str, Any]) -> Measurement:
     wanted = [_calls_in(answer.reference) for answer in answers]
     # A model may also have been taught to write its calls as JSON in its words.
@@ -99,6 +120,8 @@ def call_match(name: str, answers: list[Answer], _args: dict[str, Any]) -> Measu
         "tool_call_match": [not row for row in faults],
         "argument_recall": [all(one.kind == "invented" and one.argument is not None for one in row) for row in faults],
         "tool_name_match": [all(one.argument is not None for one in row) for row in faults],
+        "wrong_calls": [bool(calls and row) for calls, row in zip(given, faults, strict=True)],
+        "withheld_calls": [bool(answer.message.get("withheld_calls")) for answer in answers],
     }
     counts: dict[str, dict[str, int]] = collections.defaultdict(lambda: dict.fromkeys(_KINDS, 0))
     for fault in (fault for row in faults for fault in row):
@@ -106,11 +129,13 @@ def call_match(name: str, answers: list[Answer], _args: dict[str, Any]) -> Measu
     details = {
         "unwanted_calls": sum(bool(theirs) and not ours for ours, theirs in zip(wanted, given, strict=True)),
         "faults": dict(sorted(counts.items(), key=lambda item: -sum(item[1].values()))),
+        "by_min_confidence": _by_limit(answers),
         "normalizer": "JSON calls, in any order",
     }
+    notices = [[answer.message["notice"]] if "notice" in answer.message else [] for answer in answers]
     return dataclasses.replace(
         Measurement.of_hits(hits[name], details),
         faults=[0 if hit else len(row) for hit, row in zip(hits[name], faults, strict=True)],
-        notes=[[str(fault) for fault in row] for row in faults],
+        notes=[[*map(str, row), *notice] for row, notice in zip(faults, notices, strict=True)],
         beside={other: Measurement.of_hits(own, {}) for other, own in hits.items() if other != name},
     )

@@ -14,7 +14,7 @@ class Answer:
     """`question` is the user's last turn, with transcripts in place of its clips. `message` is the parsed reply.
 
     `from_text` is the message with which the LLM answered the true transcript, if it was asked. `prompt` is the text
-    that the model read, with a placeholder for each clip.
+    that the model read, with a placeholder for each clip, and `hint` is Whisper's transcript of the last turn.
     """
 
     reference: str
@@ -25,6 +25,7 @@ class Answer:
     hot_words: list[str] | None = None
     from_text: dict[str, Any] | None = None
     prompt: str = ""
+    hint: str | None = None
 
 
 @dataclass(frozen=True)

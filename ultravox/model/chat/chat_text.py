@@ -135,7 +135,7 @@ class ChatText:
 
     def _carries_tools(self, template: str | None) -> bool:
         try:
-            text = self._apply(template, PROBE_TURNS, [PROBE_TOOL], add_generation_prompt=True)
+            text = self._apply(template, PROBE_TURNS, [PROBE_TOOL], add_generation_prompt=True, tool_listing="names")
         except InputError:
             return False
         return all(f"probe7{part}" in text for part in ("tool", "call", "result"))

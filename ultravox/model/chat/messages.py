@@ -3,7 +3,7 @@
 import base64
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from transformers.utils import get_json_schema
@@ -164,6 +164,19 @@ def read_tools(given: Any) -> list[Tool]:
 def parameters_by_name(tools: list[Tool] | None) -> dict[str, dict[str, Any]]:
     functions = (tool.get("function", tool) for tool in tools or [])
     return {function["name"]: function.get("parameters") or {} for function in functions}
+
+
+def _enum_texts(schema: Any) -> Iterator[str]:
+    if isinstance(schema, dict):
+        values = schema.get("enum")
+        yield from (value for value in values if isinstance(value, str)) if isinstance(values, list) else []
+    for part in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else []:
+        yield from _enum_texts(part)
+
+
+def listed_values(tools: list[Tool] | None) -> tuple[str, ...]:
+    """The texts in the tools' enums."""
+    return tuple(dict.fromkeys(_enum_texts(tools)))
 
 
 def uses_tools(messages: list[Message], tools: list[Tool] | None) -> bool:

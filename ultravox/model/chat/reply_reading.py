@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -48,7 +49,8 @@ class Prompt:
 class Reply:
     """`text` is the answer as it was written, calls included. `words` is the answer without them.
 
-    `prompt` is the text that it answers.
+    `prompt` is the text that it answers, and `hint` is Whisper's transcript of the last turn's clips. `confidence` is
+    the model's own chance of writing just this. `notice` tells a person what a limit of the model's did to the reply.
     """
 
     text: str
@@ -57,6 +59,10 @@ class Reply:
     calls: list[dict[str, Any]] = field(default_factory=list)
     was_cut: bool = False
     prompt: str = ""
+    confidence: float | None = None
+    withheld: list[dict[str, Any]] = field(default_factory=list)
+    notice: str = ""
+    hint: str | None = None
 
     @classmethod
     def in_words(cls, text: str) -> "Reply":
@@ -69,7 +75,11 @@ class Reply:
             return pieces[0]
         text, words = (_spaced(getattr(piece, name).strip() for piece in pieces) for name in ("text", "words"))
         calls, was_cut = [call for piece in pieces for call in piece.calls], any(piece.was_cut for piece in pieces)
-        return cls(text, words, None, calls, was_cut, pieces[0].prompt)
+        chances = [piece.confidence for piece in pieces if piece.confidence is not None]
+        withheld = [call for piece in pieces for call in piece.withheld]
+        notice = " ".join(dict.fromkeys(piece.notice for piece in pieces if piece.notice))
+        confidence = math.prod(chances) if chances else None
+        return cls(text, words, None, calls, was_cut, pieces[0].prompt, confidence, withheld, notice)
 
     @property
     def finish_reason(self) -> str:
@@ -78,12 +88,15 @@ class Reply:
     @property
     def turn(self) -> Message:
         """The reply as a turn of a conversation that goes on."""
-        return read_message(self.message | {"finish_reason": None})
+        return read_message(self.message | dict.fromkeys(["finish_reason", "confidence", "withheld_calls", "notice"]))
 
     @property
     def message(self) -> Message:
         parts = {"content": self.words, "reasoning_content": self.reasoning, "tool_calls": self.calls}
-        return in_openai_form({"role": "assistant", **parts, "finish_reason": self.finish_reason})
+        ours: Message = {} if self.confidence is None else {"confidence": self.confidence}
+        ours |= {"withheld_calls": in_openai_form({"tool_calls": self.withheld})["tool_calls"]} if self.withheld else {}
+        ours |= {"notice": self.notice} if self.notice else {}
+        return in_openai_form({"role": "assistant", **parts, "finish_reason": self.finish_reason}) | ours
 
 
 def _last_call_number(turns: list[Message]) -> int:

@@ -6,8 +6,8 @@ be misread: a small LLM then writes the tokens that it would write in a sentence
 """
 
 HEADING = "{#- ultravox tool template 1 -#}"
-# The values of the template's argument `tool_listing`. A model tuned on fixed tools needs little more than their names.
-TOOL_LISTINGS = ("schemas", "arguments", "names")
+# The values of the template's argument `tool_listing`. A model tuned on fixed tools needs little of them, or none.
+TOOL_LISTINGS = ("schemas", "arguments", "names", "none")
 _PRELUDE = r"""
 {%- set uv = namespace(turns=[], open=false, listing=tool_listing | default("schemas")) -%}
 {%- macro uv_name(name) -%}
@@ -53,7 +53,9 @@ _PRELUDE = r"""
 {%- endmacro -%}
 {%- macro uv_listing(tools) -%}
   {{- "Call a tool as @name key: value, key: value" if uv.listing == "schemas" else "Tools:" -}}
-  {%- for tool in tools -%}{{- "\n" ~ uv_tool(tool.get("function", tool)) -}}{%- endfor -%}
+  {%- if uv.listing != "none" -%}
+    {%- for tool in tools -%}{{- "\n" ~ uv_tool(tool.get("function", tool)) -}}{%- endfor -%}
+  {%- endif -%}
 {%- endmacro -%}
 {%- macro uv_text(content) -%}
   {%- if content is string -%}{{- content -}}

@@ -65,7 +65,8 @@ def as_heard(
     config, heard = model.config, []
     for place, (clip, own) in enumerate(zip(clips, vectors, strict=True)):
         hint = hints.get(place)
-        note, transcript = note_of(config, hint, clip.cue.hot_words), hint and as_written(config, hint)
+        note = note_of(config, hint, clip.cue.hot_words, clip.cue.values)
+        transcript = hint and as_written(config, hint)
         heard.append(HeardClip(own[:0] if is_muted(config, hint) else own, note, transcript, hint))
     return heard
 

@@ -46,6 +46,8 @@ class HintConfig:
     beams: int = 1
     rescorer: str | None = None
     rescorer_revision: str | None = None
+    tool_spelling: bool = False
+    for_typed_turns: bool = False
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> "HintConfig":
@@ -62,8 +64,12 @@ class HintConfig:
 
 @dataclass(frozen=True)
 class Cue:
-    """What a caller knows of a clip: terms that it may hold, the languages that it may be in, and earlier text."""
+    """What a caller knows of a clip: terms that it may hold, the languages that it may be in, and earlier text.
+
+    `values` are those that the request's tools list.
+    """
 
     hot_words: tuple[str, ...] = ()
     languages: tuple[str, ...] = ()
     context: str = ""
+    values: tuple[str, ...] = ()

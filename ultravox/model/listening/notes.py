@@ -1,18 +1,20 @@
 """The text that follows a clip in the prompt: the hot words that it may hold, and Whisper's transcript of it."""
 
+import functools
 import re
 import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
 from ultravox.model.chat.chat_text import ChatText
-from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, TOKEN_BREAK, read_list
+from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, TOKEN_BREAK, Message, as_literal, read_list, without_breaks
 from ultravox.model.input_errors import InputError
 from ultravox.model.listening.hint_config import HINT_FIELD
 from ultravox.model.network.config import UltravoxConfig
 
 MAX_HOT_WORDS, MAX_HOT_WORD_CHARACTERS = 100, 100
 _HOT_WORDS_LABEL = "\nTerms: "
+_MOST_WORDS_OF_A_VALUE = 8
 
 
 def read_hot_words(given: Any) -> list[str]:
@@ -49,13 +51,50 @@ def as_written(config: UltravoxConfig, hint: str) -> str:
     return in_lower_case(hint) if config.hint_config and config.hint_config.lowercase else hint
 
 
-def note_of(config: UltravoxConfig, hint: str | None, hot_words: Sequence[str] | None) -> str:
+@functools.lru_cache(maxsize=8)
+def _spellings(values: tuple[str, ...]) -> dict[str, str]:
+    """By their letters alone, as Whisper may join or split words. Of two alike, the one with capitals is kept."""
+    return {in_lower_case(value).replace(" ", ""): value for value in sorted(values, key=str.islower, reverse=True)}
+
+
+def spelt_as_listed(text: str, values: tuple[str, ...]) -> str:
+    """A lower-case text with each of the values in it, the longest first, written as its tool lists it.
+
+    The LLM can then copy a value that it never learnt, and tell the device Bedroom Lamp from a lamp in the Bedroom.
+    """
+    words, written, spellings = text.split(), [], _spellings(values)
+    while words:
+        sizes = range(min(len(words), _MOST_WORDS_OF_A_VALUE), 0, -1)
+        size = next((size for size in sizes if "".join(words[:size]) in spellings), 1)
+        written.append(spellings.get("".join(words[:size]), words[0]))
+        del words[:size]
+    return " ".join(written)
+
+
+def note_of(
+    config: UltravoxConfig, hint: str | None, hot_words: Sequence[str] | None, values: tuple[str, ...] = ()
+) -> str:
     """An empty hint says that Whisper heard nothing. With None, the model must go by the audio."""
     terms = list(hot_words or [])
     if (own := config.hint_config) and own.lowercase:
         terms = [term.lower() for term in terms]
     listed = _HOT_WORDS_LABEL + ", ".join(terms) if terms else ""
-    return listed + (own.template.replace(HINT_FIELD, as_written(config, hint)) if own and hint is not None else "")
+    if not own or hint is None:
+        return listed
+    text = as_written(config, hint)
+    return listed + own.template.replace(HINT_FIELD, spelt_as_listed(text, values) if own.tool_spelling else text)
+
+
+def with_typed_as_hints(config: UltravoxConfig, turns: list[Message], values: tuple[str, ...]) -> list[Message]:
+    """With `for_typed_turns`, a turn with no clip reads as the hint of one, so what text rows teach serves speech."""
+    if not (config.hint_config and config.hint_config.for_typed_turns):
+        return turns
+    return [
+        turn | {"content": TOKEN_BREAK + as_literal(note_of(config, without_breaks(text), None, values)) + TOKEN_BREAK}
+        if turn["role"] == "user" and AUDIO_PLACEHOLDER not in (text := turn["content"])
+        else turn
+        for turn in turns
+    ]
 
 
 def is_muted(config: UltravoxConfig, hint: str | None) -> bool:

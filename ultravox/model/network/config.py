@@ -21,7 +21,7 @@ FORMAT_VERSION = 2
 ACCESS_OPTIONS = ("cache_dir", "local_files_only", "token")
 HUB_OPTIONS = (*ACCESS_OPTIONS, "force_download", "revision", "subfolder")
 # How a model chooses its replies, unless it is told otherwise.
-DECODING_KEYS = ("loop_guard_tokens", "ctc_guide", "constrain")
+DECODING_KEYS = ("loop_guard_tokens", "ctc_guide", "constrain", "min_confidence")
 # Models that differ in one of these have weights that mean different things.
 NETWORK_KEYS = (
     *("audio_model_id", "text_model_id", "audio_model_revision", "text_model_revision", "audio_config", "text_config"),
@@ -74,7 +74,9 @@ class UltravoxConfig(transformers.PreTrainedConfig):
     task: str | None = None  # what it was trained to answer its default prompt with: TRANSCRIPT, or another REPLY
     longest_clip_secs: float | None = None  # of those that it was trained on
     most_turns: int | None = None  # the user's, in one training row
+    calls_after_results: bool | None = None  # whether its rows did; None if its LLM was not tuned on tools
     constrain: bool = False
+    min_confidence: float = 0.0
     stop_token_ids: list[int] | None = None
     loop_guard_tokens: int = 0
     ctc_guide: float = 0.0

@@ -112,7 +112,10 @@ async function answer(added, signal) {
         turn.append(callCard(call));
       }
       if (reason === "length") turn.append(note("Cut off at the token limit, or as a loop."));
-      if (reason === "stop" && !reply.content) turn.append(note("The model said nothing."));
+      if (reason === "stop" && !reply.content && !delta.withheld_calls) turn.append(note("The model said nothing."));
+      if (delta.notice) turn.append(note(delta.notice));
+      // The chance of just these words says little of a long answer.
+      if (reason === "tool_calls") turn.append(note(`Confidence: ${delta.confidence}`));
       if (follows) scrollDown();
     }
   } catch (error) {

@@ -19,8 +19,9 @@ from ultravox.engine.forward.audio_packing import AudioChunk
 from ultravox.model.audio.processor import UltravoxProcessor
 from ultravox.model.audio.waveforms import SAMPLE_RATE
 from ultravox.model.chat.chat_text import AUDIO_ID
+from ultravox.model.chat.messages import listed_values
 from ultravox.model.input_errors import InputError
-from ultravox.model.listening.notes import is_muted, note_of
+from ultravox.model.listening.notes import is_muted, note_of, with_typed_as_hints
 from ultravox.model.request import check_tokens, clip_ids
 from ultravox.training.batching.batches import Collator, Example, RankBatch, WarmBatch
 from ultravox.training.batching.drawn_notes import NoteDrawer
@@ -121,7 +122,8 @@ class ExampleMaker:
     def text_of(self, row: Row) -> tuple[Conversation, TokenizedChat, TokenSequence | None]:
         """The row's conversation, its tokens, and what the teacher reads if it is distilled. Decodes no audio."""
         conversation = read_conversation(row.record, row.entry)
-        chat = self.tokenizer(conversation)
+        turns = with_typed_as_hints(self.processor.config, conversation.turns, listed_values(conversation.tools))
+        chat = self.tokenizer(replace(conversation, turns=turns))
         teacher = chat.with_transcripts() if row.loss_function == DISTILLATION else None
         reply = conversation.reply or {}
         if teacher and set(conversation.transcripts or []) == {""} and (reply["content"] or reply.get("tool_calls")):
@@ -189,7 +191,8 @@ class ExampleMaker:
         clips = [self._thinned(clip.chunks, rng) for clip in draft.clips]
         clips = [[] if is_muted(config, hint) else chunks for chunks, hint in zip(clips, hints, strict=True)]
         token_counts = [sum(map(self.collator.packer.tokens_in, chunks)) for chunks in clips]
-        notes = zip(token_counts, (note_of(config, hint, terms) for hint in hints), strict=True)
+        values = listed_values(draft.conversation.tools)
+        notes = zip(token_counts, (note_of(config, hint, terms, values) for hint in hints), strict=True)
         student = chat.with_clips([clip_ids(self.processor.chat, AUDIO_ID, *one) for one in notes])
         self.check_length(student)
         seconds = [0.0, *(clip.seconds for clip in draft.clips)]

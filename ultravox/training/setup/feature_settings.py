@@ -89,6 +89,10 @@ class HintSettings:
     """A small LLM, by Hub id or folder, that helps to choose among the beams. Unset: none, or the loaded model's."""
     mute_if_empty: bool | None = None
     """Give the LLM no audio for a clip in which Whisper finds no speech. Unset: false, or the loaded model's."""
+    tool_spelling: bool | None = None
+    """Write the tools' values in a lower-case hint as the tools list them. Unset: false, or the loaded model's."""
+    for_typed_turns: bool | None = None
+    """Write a typed turn as a hint, so that text rows teach speech too. Unset: false, or the loaded model's."""
     trust: float | None = field(default=None, metadata={ONLY_DECODES: True})
     """A transcript leaves its hint only for a token whose logit is so much higher. Unset: 0, or the loaded model's."""
     drop_share: float = 0.2
@@ -113,6 +117,25 @@ class HintSettings:
             raise InputError("hint_config.trust must be from 0 to 100.")
         if self.template is not None and self.template.count("{hint}") != 1:
             raise InputError("hint_config.template must hold {hint} once.")
+
+
+@dataclass
+class ConfidenceSettings:
+    """Raises min_confidence, after the last step, to what the model's calls on held-out training rows show it needs."""
+
+    held_out_share: float = 0.0
+    """Keep this share of each training set's last rows, up to 300, out of training. 0 leaves the limit as it is."""
+    wrong_share: float = field(default=0.01, metadata={ONLY_DECODES: True})
+    """The limit is high enough that at most this share of those rows get a wrong call."""
+    withheld_share: float = field(default=0.03, metadata={ONLY_DECODES: True})
+    """As a margin for real speech, it is also high enough to withhold this share of their right calls."""
+    highest_margin: float = field(default=0.9, metadata={ONLY_DECODES: True})
+    """That margin alone raises the limit to at most this."""
+
+    def check(self) -> None:
+        at_least(0, self, *vars(self), prefix="confidence_config.")
+        if max(vars(self).values()) >= 1:
+            raise InputError("Each key of confidence_config must be below 1.")
 
 
 @dataclass

@@ -4,12 +4,10 @@ import dataclasses
 import hashlib
 import json
 import logging
-from collections.abc import Iterator
-from typing import Any
 
 from ultravox.engine.forward.llm_families import packed_family
 from ultravox.evaluation.references.transcriber import whisper_language
-from ultravox.model.chat.messages import Tool
+from ultravox.model.chat.messages import Tool, listed_values
 from ultravox.model.input_errors import InputError
 from ultravox.model.listening.hint_config import HintConfig
 from ultravox.model.listening.hint_decoder import read_whisper_settings
@@ -47,6 +45,8 @@ def set_up_hints(wanted: HintSettings, config: UltravoxConfig) -> None:
         stored = dataclasses.replace(stored, rescorer_revision=current_revision(wanted.rescorer, ROLE))
     for key in _KEPT:
         setattr(wanted, key, getattr(stored, key) if getattr(wanted, key) is None else getattr(wanted, key))
+    if wanted.tool_spelling and not wanted.lowercase:
+        raise InputError("hint_config.tool_spelling marks the tools' values in a lower-case hint. Set lowercase too.")
     read_whisper_settings(stored.model, stored.revision, wanted.language)
     config.hint_config = dataclasses.replace(stored, **{key: getattr(wanted, key) for key in _KEPT})
     if wanted.rescorer:
@@ -60,17 +60,9 @@ def set_up_hints(wanted: HintSettings, config: UltravoxConfig) -> None:
             )
 
 
-def _enum_texts(schema: Any) -> Iterator[str]:
-    if isinstance(schema, dict):
-        values = schema.get("enum")
-        yield from (value for value in values if isinstance(value, str)) if isinstance(values, list) else []
-    for part in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else []:
-        yield from _enum_texts(part)
-
-
 def tool_terms(tools: list[Tool], most: int) -> list[str]:
     """Up to `most` of the values, in which each word of them all occurs. Those that add most for their size lead."""
-    values = [value.replace("_", " ").split() for value in dict.fromkeys(_enum_texts(tools))]
+    values = [value.replace("_", " ").split() for value in listed_values(tools)]
     unseen, chosen = {word for value in values for word in value}, list[str]()
     while unseen and len(chosen) < most:
         best = max(values, key=lambda value: len(unseen.intersection(value)) / (len(value) + 1))

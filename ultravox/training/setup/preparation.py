@@ -38,6 +38,7 @@ from ultravox.training.batching.drawn_notes import NoteDrawer, WordPool
 from ultravox.training.batching.examples import ExampleMaker, Variants
 from ultravox.training.batching.loader import Loader
 from ultravox.training.objectives.alignment import sampled_transcripts
+from ultravox.training.objectives.confidence_limit import HeldOut
 from ultravox.training.objectives.validation import Validator
 from ultravox.training.setup.ctc_setup import settle_ctc_guide, warm_start_vocabulary
 from ultravox.training.setup.feature_settings import AlignmentSettings
@@ -60,6 +61,8 @@ _MAX_WORKERS = 4
 
 @dataclass(frozen=True)
 class Preparation:
+    """`heard_mix` is `mix` without the sets that have no audio, from which the warm start could learn nothing."""
+
     setup: ModelSetup
     maker: ExampleMaker
     mix: Mix | None
@@ -70,6 +73,8 @@ class Preparation:
     validator: Validator | None
     eval_sets: list[DataSet]
     identity: dict[str, Any]
+    heard_mix: Mix | None
+    held_out: list[HeldOut]
 
 
 def _training_work(mix: Mix, maker: ExampleMaker, steps: int, rank_count: int) -> Work:
@@ -154,6 +159,8 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
         return open_sets(choices, settings.data_sets, args, use, loss, settings.cache_dir, ranks.on_first)
 
     train_sets = opened(settings.train_sets if settings.do_train else [], settings.train_dataset_args, "train")
+    held_out = [HeldOut.of(one, settings.confidence_config.held_out_share) for one in train_sets]
+    train_sets = [one.rest for one in held_out]
     val_sets = opened(settings.val_sets, settings.val_dataset_args, "validation")
     eval_sets = opened(settings.eval_sets if settings.do_eval else [], settings.eval_dataset_args, "test")
     surveys = checked_surveys(train_sets, [*val_sets, *eval_sets])
@@ -197,11 +204,13 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
             raise InputError("hot_words_config draws words from the transcripts, and no training clip has a 'text'.")
         maker = dataclasses.replace(maker, notes=NoteDrawer(settings.hint_config, settings.hot_words_config, pool))
 
-    mix, steps = None, 0
+    mix, heard_mix, steps = None, None, 0
     if train_sets:
         order, global_batch = settings.train_dataset_args, settings.batch_size * settings.grad_accum_steps * ranks.size
         seed = settings.seed if order.shuffle_seed is None else order.shuffle_seed
         mix = Mix(train_sets, global_batch, seed, shuffle=order.shuffle is not False)
+        heard = [one for one, found in zip(train_sets, surveys, strict=False) if found.with_audio] or train_sets
+        heard_mix = Mix(heard, global_batch, seed, mix.shuffle)
         steps = settings.max_steps if settings.max_steps > 0 else math.ceil(settings.num_epochs * mix.steps_per_epoch)
     work = _training_work(mix, maker, steps, ranks.size) if mix and settings.torch_compile is None else Work(0, 0)
     cache_folder = cache_folder_of(settings.cache_dir)
@@ -220,7 +229,8 @@ def prepare(settings: TrainSettings, ranks: Ranks) -> Preparation:
         validator = Validator(val_sets, plain, runner, settings.val_batch_size or settings.batch_size, loader)
     identity = _identity(settings, setup, mix, steps, ranks)
     warm_steps = interval(warm.steps, steps)
-    return Preparation(setup, maker, mix, schedule, warm_steps, runner, loader, validator, eval_sets, identity)
+    parts = (schedule, warm_steps, runner, loader, validator, eval_sets, identity)
+    return Preparation(setup, maker, mix, *parts, heard_mix, held_out)
 
 
 def join(settings: TrainSettings) -> Ranks:

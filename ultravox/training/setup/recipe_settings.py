@@ -10,6 +10,7 @@ from ultravox.cli.layered_settings import structured
 from ultravox.data.settings import CROSS_ENTROPY, DatasetArgs
 from ultravox.training.setup.feature_settings import (
     AlignmentSettings,
+    ConfidenceSettings,
     HintSettings,
     HotWordSettings,
     QuantizationSettings,
@@ -91,6 +92,7 @@ class RecipeSettings:
     alignment_config: AlignmentSettings = field(default_factory=AlignmentSettings)
     hint_config: HintSettings = field(default_factory=HintSettings)
     hot_words_config: HotWordSettings = field(default_factory=HotWordSettings)
+    confidence_config: ConfidenceSettings = field(default_factory=ConfidenceSettings)
     quantization_config: QuantizationSettings = field(default_factory=QuantizationSettings)
 
     train_dataset_args: DatasetArgs = field(default_factory=DatasetArgs)

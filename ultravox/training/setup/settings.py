@@ -26,6 +26,8 @@ class TrainSettings(ScoringSettings, RecipeSettings):
     """The weight of CTC's scores in the saved model's transcripts. Needs alignment_config.weight. Unset: 0 (off)."""
     constrain: bool | None = None
     """The saved model's tool calls always fit their schema. Unset: false, or the loaded model's."""
+    min_confidence: float | None = None
+    """The saved model withholds calls of lower confidence. See confidence_config. Unset: 0, or the loaded model's."""
 
     # Sequence, because simple-parsing refuses a list of dataclasses.
     train_sets: Sequence[SetChoice] = structured()
@@ -134,6 +136,7 @@ class TrainSettings(ScoringSettings, RecipeSettings):
         self.alignment_config.check()
         self.hint_config.check()
         self.hot_words_config.check()
+        self.confidence_config.check()
         self.quantization_config.check()
         self._check_distillation()
 
@@ -170,7 +173,9 @@ class TrainSettings(ScoringSettings, RecipeSettings):
         at_least(1, self, "stack_factor", "audio_latency_block_size", "max_response_tokens", "max_batch_tokens")
         at_least(0, self, "lr", "lr_warmup_steps", "weight_decay", "max_grad_norm", "seed")
         at_least(0, self, "val_steps", "save_steps", "logging_steps", "save_total_limit", "profile_steps")
-        at_least(0, self, "num_projector_layers", "ctc_guide", "loop_guard_tokens")
+        at_least(0, self, "num_projector_layers", "ctc_guide", "loop_guard_tokens", "min_confidence")
+        if (self.min_confidence or 0) > 1:
+            raise InputError(f"min_confidence must be from 0 to 1, not {self.min_confidence:g}.")
         at_least(0, self, "num_workers", "cache_max_gb")
         at_least(0, self, "max_dropped_frames", "frame_dropout", "augmentation_variants", "text_only_share")
         below(2**32, self, "seed")  # the Trainer seeds NumPy with it

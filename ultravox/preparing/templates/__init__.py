@@ -1,0 +1,1 @@
+"""Home Assistant's sentence templates, and the rows that `expand` draws from them."""
