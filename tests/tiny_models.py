@@ -74,6 +74,22 @@ _WAV2VEC2 = {
 }
 _WHISPER = {"d_model": 16, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 32, "init_std": 0.2}
 _WHISPER |= {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8, "dropout": 0.5}
+_CONFORMER = {key: _WAV2VEC2[key] for key in list(_WAV2VEC2)[:4]} | {
+    "subsampling_conv_channels": 4,
+    "initializer_range": 0.2,
+}
+_MOONSHINE = {
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "encoder_num_hidden_layers": 2,
+    "decoder_num_hidden_layers": 1,
+}
+_MOONSHINE |= {
+    "encoder_num_attention_heads": 2,
+    "decoder_num_attention_heads": 2,
+    "vocab_size": 8,
+    "initializer_range": 0.2,
+}
 ENCODERS = {
     "whisper": ("whisper", _WHISPER),
     "whisper128": ("whisper", _WHISPER | {"num_mel_bins": 128}),
@@ -86,6 +102,8 @@ ENCODERS = {
     "data2vec-audio": ("data2vec-audio", _WAV2VEC2),
     "wav2vec2-conformer": ("wav2vec2-conformer", _WAV2VEC2),
     "wav2vec2-bert": ("wav2vec2-bert", {key: _WAV2VEC2[key] for key in list(_WAV2VEC2)[:4]}),
+    "parakeet": ("parakeet_ctc", {"encoder_config": _CONFORMER, "vocab_size": 12, "pad_token_id": 11}),
+    "moonshine": ("moonshine", _MOONSHINE),
 }
 
 
@@ -144,6 +162,12 @@ def wide_teacher():
     return str(folder) if folder.exists() else save_llm(folder, "gemma2", seed=1, **sizes)
 
 
+def _ctc_tokenizer():
+    vocab = {token: place for place, token in enumerate(["<unk>", *WORDS, "<pad>"])}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, "<unk>"))
+    return transformers.ParakeetTokenizer(tokenizer_object=core, unk_token="<unk>", pad_token="<pad>")
+
+
 def encoder(name="whisper"):
     folder = _folder(name)
     if not folder.exists():
@@ -153,8 +177,15 @@ def encoder(name="whisper"):
         for key, weight in model.named_parameters():
             if key.endswith("bias"):  # zero biases would hide padding that leaks
                 torch.nn.init.normal_(weight, std=0.2)
+        for key, stored in model.named_buffers():
+            if key.endswith("running_var"):
+                stored.uniform_(0.5, 1.5)
+        if model_type == "parakeet_ctc":  # so that its frames, and not their biases, choose the tokens
+            for key, weight in model.named_parameters():
+                torch.nn.init.normal_(weight, float("norm" in key and "weight" in key), 0.05 if "bias" in key else 0.3)
+            _ctc_tokenizer().save_pretrained(folder)
         model.save_pretrained(folder)
-        extractors = {"whisper": "Whisper", "wav2vec2-bert": "SeamlessM4T"}
+        extractors = {"whisper": "Whisper", "parakeet_ctc": "Parakeet", "wav2vec2-bert": "SeamlessM4T"}
         getattr(transformers, extractors.get(model_type, "Wav2Vec2") + "FeatureExtractor")().save_pretrained(folder)
     return str(folder)
 

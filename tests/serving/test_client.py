@@ -182,17 +182,23 @@ def test_transcriptions(served):
         create(model="any", file=file, response_format="verbose_json", timestamp_granularities=["word"])
 
 
-def test_a_model_that_answers_bare_clips_is_asked_for_a_transcript(learnt, tmp_path):
-    model = shutil.copytree(learnt[0], tmp_path / "model")
-    config = json.loads((model / "config.json").read_text())
-    (model / "config.json").write_text(json.dumps(config | {"default_prompt": "<|audio|>", "task": None}))
-    with serving(model) as server:
+def test_a_model_that_answers_bare_clips_is_asked_for_a_transcript_unless_its_llm_was_tuned(learnt, rows, tmp_path):
+    def answering_bare_clips(source, name):
+        model = shutil.copytree(source, tmp_path / name)
+        config = json.loads((model / "config.json").read_text())
+        (model / "config.json").write_text(json.dumps(config | {"default_prompt": "<|audio|>", "task": None}))
+        return serving(model)
+
+    def transcript(server, prompt):
         file = ("a.wav", wav(speech("left right one")))
-        create = server.client.audio.transcriptions.create
-        own, usual, bare = (
-            create(model="any", file=file, prompt=prompt).text for prompt in ("", DEFAULT_PROMPT, "<|audio|>")
-        )
-        assert own == usual != bare
+        return server.client.audio.transcriptions.create(model="any", file=file, prompt=prompt).text
+
+    with answering_bare_clips(runs.train(tmp_path / "run", rows, max_steps=1), "frozen") as server:
+        assert transcript(server, "") == transcript(server, DEFAULT_PROMPT) != transcript(server, "<|audio|>")
+    with answering_bare_clips(learnt[0], "tuned") as server:
+        assert transcript(server, DEFAULT_PROMPT) == "left right one"
+        with pytest.raises(openai.BadRequestError, match="trained to call tools or to answer"):
+            transcript(server, "")
 
 
 def test_models_and_health(served, learnt):

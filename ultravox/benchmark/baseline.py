@@ -15,7 +15,6 @@ from ultravox.benchmark.timeline import Timeline
 from ultravox.data.tokenization import AUDIO_ID, END_OF_TURN, TokenSequence
 from ultravox.engine.forward.audio_packing import AudioChunk
 from ultravox.model.network.composite import UltravoxModel
-from ultravox.model.network.encoders import encode_chunks
 from ultravox.model.network.llm_inputs import embedding_arguments, with_per_layer_embeddings
 from ultravox.model.weights.layer_lists import repeated_layers
 from ultravox.runtime.ranks import Ranks
@@ -61,7 +60,7 @@ class BaselineRoot(TrainingRoot):
         model, chunks = self.model, [chunk for example in examples for chunk in example.chunks]
         features = [self.place(chunk.features).to(model.dtype) for chunk in chunks if chunk.features is not None]
         with torch.set_grad_enabled(self.encoder_trains), model.precision_for(model.audio_tower):
-            encoded = encode_chunks(model.audio_tower, features, model.config.audio_latency_block_size)
+            encoded = model.config.encoder.encode(model.audio_tower, features, model.config.audio_latency_block_size)
         frames = [_perturbed(one, chunk) for one, chunk in zip(encoded, chunks, strict=True)]
         with model.precision_for(model.multi_modal_projector):
             counts = [-(-len(chunk) // model.config.stack_factor) for chunk in frames]

@@ -1,5 +1,6 @@
 """Tokenizes a conversation for training, and marks the tokens under loss."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,16 +34,19 @@ class TokenSequence:
 
 @dataclass(frozen=True)
 class TokenizedChat:
-    """Holds one AUDIO_ID for each clip."""
+    """Holds one AUDIO_ID for each clip. A transcript in a clip's place goes without the `clip_markers` around it."""
 
     sequence: TokenSequence
     transcripts: list[list[int]] | None
     reply_was_cut: bool
+    clip_markers: Sequence[int] = ()
 
     def with_transcripts(self) -> TokenSequence:
         if self.transcripts is None:
             raise InputError("The row has no 'text', which distillation's teacher reads in place of the audio.")
-        return self.with_clips(self.transcripts)
+        read = self.with_clips(self.transcripts)
+        kept = ~np.isin(read.ids, self.clip_markers)
+        return TokenSequence(read.ids[kept], read.marks[kept])
 
     def with_clips(self, clips: list[list[int]]) -> TokenSequence:
         """`clips` is the ids that stand for each."""
@@ -82,6 +86,7 @@ class ChatTokenizer:
             )
         if conversation.reply_was_cut and not (conversation.reply["content"] or conversation.reply.get("tool_calls")):
             raise InputError("The reply was cut before its answer began. Run `prepare respond` with more max_tokens.")
+        self.chat.check(conversation.turns)
         prompt, reply = self.writer.ids(conversation.turns, conversation.reply, conversation.tools)
         if prompt.count(AUDIO_ID) != len(conversation.clips):
             raise InputError("The chat template dropped or repeated an audio placeholder.")
@@ -95,10 +100,10 @@ class ChatTokenizer:
         elif self.loss_mask_type == "after_audio" and conversation.clips:
             marks[np.flatnonzero(ids == AUDIO_ID)[-1] :] = LOSS
         self._mark_earlier_replies(conversation, prompt, marks)
-        marks[ids == AUDIO_ID] = NO_LOSS
+        marks[np.isin(ids, [AUDIO_ID, *self.chat.clip_markers])] = NO_LOSS
         if ends:
             marks[-1] = END_OF_TURN
         transcripts = None
         if conversation.transcripts is not None or not conversation.clips:
             transcripts = [self.chat.encode(self.chat.defuse(text)) for text in conversation.transcripts or []]
-        return TokenizedChat(TokenSequence(ids, marks), transcripts, cut)
+        return TokenizedChat(TokenSequence(ids, marks), transcripts, cut, self.chat.clip_markers)

@@ -42,6 +42,11 @@ class ClipLimits:
 
     @classmethod
     def of(cls, config: UltravoxConfig, max_clip_secs: float | None = None) -> "ClipLimits":
+        limits, most = cls._learnt(config, max_clip_secs), config.encoder.longest_clip_secs
+        return cls(min(limits.whole, most), min(limits.piece, most), min(limits.answered, most))
+
+    @classmethod
+    def _learnt(cls, config: UltravoxConfig, max_clip_secs: float | None) -> "ClipLimits":
         if max_clip_secs:
             return cls(max(max_clip_secs, _SHORTEST_PIECE), max(max_clip_secs, _SHORTEST_PIECE), max_clip_secs)
         longest = config.longest_clip_secs or _UNRECORDED_LONGEST

@@ -33,7 +33,7 @@ from ultravox.model.input_errors import InputError
 from ultravox.model.limits import Audio, ClipLimits
 from ultravox.model.listening.heard_clips import AskedClip, HeardClip
 from ultravox.model.listening.hint_config import Cue
-from ultravox.model.listening.notes import with_notes, with_typed_as_hints
+from ultravox.model.listening.notes import check_hot_words, with_notes, with_typed_as_hints
 from ultravox.model.network.config import UltravoxConfig
 from ultravox.model.steering.call_constraint import CallConstraint, GrammarConstraint, JsonConstraint
 from ultravox.model.steering.call_grammar import ANY_CALLS, CallCount
@@ -316,6 +316,7 @@ class Preparer:
         prompt = replace(prompt, tools=tools)
         text_tokens = sum(map(len, self.chat.encode_around_audio(prompt.text)))
         _longest_reply(text_tokens + self.processor.estimated_tokens(waveforms), options)
+        check_hot_words(self.config, request.hot_words)
         cue = self._cue(request, values)
         if options.hints and cue.languages:
             self.model.hint_decoder.check(cue)

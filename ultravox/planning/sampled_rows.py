@@ -19,7 +19,6 @@ from ultravox.model.chat.chat_text import AUDIO_ID
 from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, DEFAULT_PROMPT
 from ultravox.model.input_errors import InputError
 from ultravox.model.network.config import UltravoxConfig
-from ultravox.model.network.encoders import FRAMES_PER_SECOND, encoded_seconds
 from ultravox.training.batching.batches import Example
 from ultravox.training.setup.model_setup import ModelSetup, set_up_processor
 from ultravox.training.setup.settings import TrainSettings
@@ -65,15 +64,17 @@ def _rough_chat(most_reply_tokens: int | None, conversation: Conversation) -> To
 
 
 def _example(chat: TokenizedChat, seconds: list[float], distils: bool, config: UltravoxConfig) -> Example:
-    heard, clips = [encoded_seconds(length, config.pad_audio_to_30s) for length in seconds], []
-    for place, length in enumerate(heard):
+    clips = []
+    for place, length in enumerate(seconds):
         # A hint is about as long as what was said.
         said = len(chat.transcripts[place]) if chat.transcripts else length * _CHARACTERS_A_SECOND / _CHARACTERS_A_TOKEN
         note = [0] * (round(said) + _NOTE_TOKENS) if config.hint_config else []
-        clips.append([AUDIO_ID] * max(math.ceil(length * FRAMES_PER_SECOND / config.stack_factor), 1) + note)
-    encoded = sum(heard) + len(heard) * config.silent_frames / FRAMES_PER_SECOND
+        clips.append([AUDIO_ID] * max(math.ceil(config.estimated_tokens(length)), 1) + note)
+    encoded = (
+        sum(map(config.encoder.computed_frames, seconds)) / config.encoder.frames_per_second / config.encoder.pooling
+    )
     teacher = chat.with_transcripts() if distils and seconds else chat.sequence if distils else None
-    return Example(chat.with_clips(clips), [], encoded, teacher, longest_clip_secs=max(heard, default=0))
+    return Example(chat.with_clips(clips), [], encoded, teacher, longest_clip_secs=max(seconds, default=0))
 
 
 def _assumed(settings: TrainSettings, loss: str, config: UltravoxConfig) -> Example:

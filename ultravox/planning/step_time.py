@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from ultravox.benchmark.timeline import matmul_rate
-from ultravox.model.network.encoders import WHISPER
 from ultravox.training.batching.batches import PassSize
 from ultravox.training.setup.footprint import Footprint, Layout, Widths
 from ultravox.training.setup.model_sizes import count
@@ -91,7 +90,7 @@ def _other_seconds(footprint: Footprint, layout: Layout, size: PassSize, rates: 
     config, widths, each = footprint.model.config, footprint.widths, layout.dtype_bytes
     audio, (forward, backward) = config.audio_config, _values_moved(widths, layout.compiled)
     recomputes = layout.checkpointing and not (layout.keep_products and layout.compiled)
-    inner = audio.encoder_ffn_dim if audio.model_type == WHISPER else audio.intermediate_size
+    inner = config.encoder.inner_width
     values = size.tokens * (forward * (1 + recomputes) + backward)
     values += size.teacher_tokens * _values_moved(footprint.teacher_widths, layout.compiled)[0]
     values += size.frames * audio.num_hidden_layers * ((16 if layout.compiled else 32) * audio.hidden_size + 2 * inner)

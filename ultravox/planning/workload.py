@@ -10,7 +10,6 @@ import numpy as np
 from ultravox.data.mix import ROW_OVERHEAD_SECONDS
 from ultravox.engine.forward.audio_packing import AudioPacker
 from ultravox.engine.forward.packing import shared_prefixes
-from ultravox.model.network.encoders import FRAMES_PER_SECOND
 from ultravox.planning.sampled_rows import Sample
 from ultravox.training.batching.batches import Collator, Example, PassSize
 from ultravox.training.cache.policy import group_sizes
@@ -63,7 +62,7 @@ class Workload:
         clips, texts = group_sizes(layout.device, bool(config.hint_config), sum(read) / max(len(read), 1))
         # Clips are grouped by length, so the longest come together.
         longest = sorted(one.longest_clip_secs for one in sample.examples)[-clips:]
-        frames = math.ceil(FRAMES_PER_SECOND * sum(longest) + clips * config.silent_frames)
+        frames = math.ceil(sum(map(config.encoder.computed_frames, longest)))
         tokens = int(sum(sorted(read)[-texts:]))
         keys = tokens + texts * len(self._opening)
         return PassSize(texts, 0, keys, len(self._opening), tokens, predicted=0, audio_tokens=0, frames=frames)
@@ -71,12 +70,13 @@ class Workload:
     def _passes(self, layout: Layout, rows: np.ndarray) -> list[PassSize]:
         config = self.footprint.model.config
         is_fixed = layout.device == "cuda" or layout.dtype_bytes < 4
-        packer = AudioPacker(config.audio_config, config.stack_factor, fixed_shapes=is_fixed)
+        packer = AudioPacker(config.encoder, config.stack_factor, fixed_shapes=is_fixed)
         options = self.settings.grad_accum_steps, layout.max_batch_tokens, self._opening
         collator = Collator(self.footprint.is_packed, packer, *options)
 
         def size(examples: list[Example]) -> PassSize:
-            frames = math.ceil(FRAMES_PER_SECOND * sum(example.audio_seconds for example in examples))
+            rate = config.encoder.frames_per_second * config.encoder.pooling
+            frames = math.ceil(rate * sum(example.audio_seconds for example in examples))
             return dataclasses.replace(PassSize.of(collator.micro_batch(examples), config.stack_factor), frames=frames)
 
         return list(map(size, collator.split([self.sample.examples[row] for row in rows])))

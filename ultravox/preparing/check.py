@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import json
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +48,11 @@ def _examine(row: Row, maker: ExampleMaker) -> Facts:
         for clip in conversation.clips:
             with open_track(clip.file, clip.track) as stream:
                 rates.append(stream.rate)
-        per_token = SAMPLE_RATE // 50 * maker.processor.config.stack_factor
-        maker.check_length(chat.with_clips([[AUDIO_ID] * -(-len(samples) // per_token) for samples in waveforms]))
+        config = maker.processor.config
+        for samples in waveforms:
+            config.encoder.check_length(samples)
+        tokens = (math.ceil(config.estimated_tokens(len(samples) / SAMPLE_RATE)) for samples in waveforms)
+        maker.check_length(chat.with_clips([[AUDIO_ID] * count for count in tokens]))
     except InputError as error:
         return {"skipped": dataclasses.asdict(SkippedRow.of(row, error))}
     return {
@@ -132,7 +136,7 @@ def run(settings: CheckSettings) -> list[dict[str, Any]]:
         for s in open_sets(names, settings.data_sets, args, use, loss, settings.cache_dir)
     ]
     setup = set_up_model(settings, torch.float32)
-    packer = AudioPacker(setup.config.audio_config, setup.config.stack_factor, silent_frames=setup.config.silent_frames)
+    packer = AudioPacker(setup.config.encoder, setup.config.stack_factor, silent_frames=setup.config.silent_frames)
     maker = ExampleMaker(*set_up_processor(settings, setup), Collator(False, packer))
     identity = [
         _BATCH_ROWS,

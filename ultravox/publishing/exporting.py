@@ -24,10 +24,11 @@ from ultravox.publishing.hub_upload import claim_repository, upload
 from ultravox.publishing.merging import check_averaging, load_as_stored, load_merged
 from ultravox.publishing.model_card import card_scores, render_card
 from ultravox.publishing.remedies import remedy
-from ultravox.publishing.runtimes import loaded_dtype
+from ultravox.publishing.runtimes import loaded_dtype, runs_our_code
 from ultravox.publishing.self_check import SelfCheck, give_verdict
 from ultravox.publishing.serving_commands import request_command, server_command
 from ultravox.publishing.settings import ExportSettings
+from ultravox.publishing.stock_folders import check_stock, write_stock
 from ultravox.runtime.durable_files import explained_write_errors
 from ultravox.runtime.outputs import STAGED, publish, refuse_taken, workspace
 
@@ -47,13 +48,16 @@ def _write(
         model, rounded_away = load_merged(settings.model, loaded_dtype(config, settings.format))
         trained = config.text_model_quantization
         quantizing.finish_weights(model, trained, packing)
-        if trained or packing:
+        if (trained or packing) and not config.audio_llm:
             store_whole(model, "text_model")
         if rounded_away > _MOST_ROUNDED_AWAY and quantizing.rounds_as_trained(trained, packing):
             log.info("16 bits would lose %.0f%% of the adapters' change, so this runs in float32.", 100 * rounded_away)
             config.needs_float32 = model.config.needs_float32 = True
             model.compute_dtype = torch.float32
-    _WRITERS[settings.format](model, processor, folder)
+    if config.audio_llm:
+        write_stock(model, folder, settings.format)
+    else:
+        _WRITERS[settings.format](model, processor, folder)
     comparison = check.of_gguf(model, processor) if check and is_gguf else None
     del model
     if check and not is_gguf:
@@ -64,6 +68,9 @@ def _write(
 
 def _check_format(settings: ExportSettings, processor: UltravoxProcessor, packing: Any) -> None:
     config = processor.config
+    if config.audio_llm:
+        check_stock(settings, config)
+        return
     if packing:
         check_quantizable(config, packing["mode"])
     if settings.format == "vllm":
@@ -73,7 +80,7 @@ def _check_format(settings: ExportSettings, processor: UltravoxProcessor, packin
 
 
 def _clips_to_check(settings: ExportSettings, processor: UltravoxProcessor) -> CheckClips | None:
-    if settings.format == "hf" and not quantizing.changes_weights(settings, processor.config):
+    if runs_our_code(processor.config, settings.format) and not quantizing.changes_weights(settings, processor.config):
         log.info("The weights are the source's own, so their replies are not checked.")
         return None
     return choose_clips(settings, processor) if settings.check_samples else None
@@ -104,17 +111,17 @@ def export(settings: ExportSettings) -> None:
             partial.mkdir()
             if comparison := _write(settings, processor, packing, partial, check):
                 give_verdict(comparison, functools.partial(remedy, settings, config, packing), settings.keep_failed)
-            card = render_card(settings, config, packing, scores, comparison)
+            card = render_card(settings, processor, packing, scores, comparison)
             (partial / "README.md").write_text(card, encoding="utf-8")
             for file in filter(Path.is_file, partial.rglob("*")):
                 shutil.copymode(partial / "README.md", file)  # safetensors writes files that only their owner can read
         # The folder gets its name last, so that the same command can be run again after a failed upload.
         if settings.push_to_hub:
-            upload(partial, settings.push_to_hub, loads=settings.format != "gguf")
+            upload(partial, settings.push_to_hub, loads=settings.format != "gguf" and not config.audio_llm)
         if folder:
             publish(work)
             log.info("Wrote %s.", folder)
-    if settings.format != "hf":
+    if settings.format != "hf" and not config.audio_llm:
         location = str(folder) if folder else "DOWNLOADED_FOLDER"
         log.info(
             "To get `evaluate`'s reply to speech.wav, start the server and send it this request:\n%s\n%s",

@@ -23,7 +23,7 @@ from ultravox.model.network.composite import UltravoxModel
 log = logging.getLogger(__name__)
 
 # An earlier export's weights, which a loader might take in place of the new ones.
-_REPLACED_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_REPLACED_FILES = ["model*.safetensors", "model.safetensors.index.json", "consolidated.safetensors", "adapter_*"]
 _REPLACED_FILES += [f"{name}/*" for name in CARRIED_FOLDERS.values()]
 
 
@@ -82,7 +82,7 @@ def _check_upload(folder: Path, copy: Path, repo: str, loads: bool) -> None:
 
 def upload(folder: Path, repo: str, loads: bool) -> None:
     """With `loads`, the folder is a pipeline, and the copy's output is compared too."""
-    api, replaced = huggingface_hub.HfApi(), _REPLACED_FILES if loads else None
+    api, replaced = huggingface_hub.HfApi(), _REPLACED_FILES if (folder / "config.json").exists() else None
     # Beside the export, where there was room for it, and never from a cache that might hold our own copy.
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".upload-check-") as scratch:
         with _explained_failures(repo):

@@ -8,8 +8,8 @@ from torch import nn
 from ultravox.model.input_errors import InputError
 from ultravox.model.network.composite import UltravoxModel
 from ultravox.model.network.config import NETWORK_KEYS, UltravoxConfig
+from ultravox.model.weights.backbones import open_checkpoint
 from ultravox.model.weights.lora_adapters import is_adapter, plain_name
-from ultravox.model.weights.model_files import open_weights
 from ultravox.model.weights.quantized_layers import PackedLinear
 from ultravox.model.weights.rounded_layers import RoundedLinear
 from ultravox.model.weights.wandb_artifacts import local_source
@@ -27,7 +27,7 @@ def load_as_stored(source: str) -> UltravoxModel:
     """Backbones in the dtype that they trained in, and trained tensors as precise as they were saved."""
     model = UltravoxModel.from_pretrained(source)
     model.compute_dtype, tensors = model.dtype, model.tensors_by_plain_name()
-    for name, stored in model.claim_checkpoint(open_weights(local_source(source))).items():
+    for name, stored in model.claim_checkpoint(open_checkpoint(local_source(source))).items():
         tensors[name].data = stored[...].clone()
     return model.requires_grad_(False)
 

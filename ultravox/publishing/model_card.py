@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 import yaml
 
+from ultravox.model.audio.processor import UltravoxProcessor
 from ultravox.model.carried_code import OLDEST_TRANSFORMERS
-from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, parameters_by_name
+from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, DEFAULT_PROMPT, parameters_by_name, without_breaks
 from ultravox.model.input_errors import InputError
 from ultravox.model.network.config import UltravoxConfig
-from ultravox.model.request import default_prompt
+from ultravox.model.request import Request, default_prompt, with_defaults
 from ultravox.model.weights.backbones import backbones_of
 from ultravox.model.weights.wandb_artifacts import local_source
 from ultravox.publishing.comparing import Comparison
@@ -77,10 +79,31 @@ def card_scores(settings: ExportSettings, config: UltravoxConfig) -> list[tuple[
     return rows
 
 
+def _stock_usage(processor: UltravoxProcessor) -> dict[str, Any]:
+    """How the family's own processor is given the prompt that the model learnt."""
+    config, markup = processor.config, processor.config.encoder.markup(processor.tokenizer)
+    turns, tools = with_defaults(config, Request(waveforms=[np.zeros(0)]))
+    text = without_breaks(processor.chat.render(turns, tools)).replace(
+        AUDIO_PLACEHOLDER.join(markup.around), markup.token
+    )
+    clip = {"type": "audio", "path": "speech.wav"}
+    parts = [clip if part["type"] == "audio" else part for part in markup.parts(turns[-1]["content"])]
+    return {
+        "class": config.encoder.class_name,
+        "text": repr(text).replace("```", "``\\x60"),
+        "messages": None
+        if turns[-1]["content"] == DEFAULT_PROMPT
+        else repr([{"role": "user", "content": parts}]).replace("```", "``\\x60"),
+        "language": repr(config.encoder.language),
+        "lead_end": markup.written_lead and markup.lead_end,
+    }
+
+
 def render_card(
-    settings: ExportSettings, config: UltravoxConfig, packing: Any, scores: Any, comparison: Comparison | None
+    settings: ExportSettings, processor: UltravoxProcessor, packing: Any, scores: Any, comparison: Comparison | None
 ) -> str:
-    """`config` is the first model's as it was stored."""
+    """`processor` is the first model's as it was stored."""
+    config = processor.config
     recorded, hints = recorded_settings(settings.model[0]), config.hint_config
     location = settings.push_to_hub or Path(settings.output_dir).expanduser().resolve().name
     keys = {*weight_keys(settings.model[0]), *_RUN_LENGTH_KEYS} - {"chat_template", "train_sets"}
@@ -88,9 +111,9 @@ def render_card(
     sources = [backbone.source for backbone in backbones_of(config)]
     on_hub = [source if source and not Path(source).is_dir() else None for source in sources]
     header = {"library_name": "gguf" if settings.format == "gguf" else "transformers", "tags": ["ultravox"]}
-    header |= {"pipeline_tag": "audio-text-to-text", "base_model": list(filter(None, on_hub))}
+    header |= {"pipeline_tag": "audio-text-to-text", "base_model": list(dict.fromkeys(filter(None, on_hub)))}
     encoder, llm = (
-        _cell(source) if source else f"a {backbone.config.model_type} model stored here"
+        _cell(source) if source else f"a {config.audio_llm or backbone.config.model_type} model stored here"
         for source, backbone in zip(on_hub, backbones_of(config), strict=True)
     )
     environment = jinja2.Environment(
@@ -102,12 +125,13 @@ def render_card(
         llm=llm,
         export=settings,
         packing=packing,
-        whisper=hints and ("the Whisper stored here" if Path(hints.model).is_dir() else _cell(hints.model)),
+        whisper=hints and ("the encoder stored here" if Path(hints.model).is_dir() else _cell(hints.model)),
         oldest_transformers=OLDEST_TRANSFORMERS,
         location=location,
         server=server_command(settings.format, Path(location).name, config),
         request=request_command(),
         config=config,
+        stock=config.audio_llm and _stock_usage(processor),
         prompt=shlex.quote(default_prompt(config, 1).replace(AUDIO_PLACEHOLDER, "<__media__>").replace("```", "'''")),
         tools=[_cell(name) for name in parameters_by_name(config.default_tools)],
         data=[(_cell(_without_folders(one["name"])), one["weight"]) for one in recorded.get("train_sets", [])],

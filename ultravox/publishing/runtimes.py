@@ -7,9 +7,14 @@ import torch
 from ultravox.model.network.config import DECODING_KEYS, UltravoxConfig
 
 
+def runs_our_code(config: UltravoxConfig, export_format: str) -> bool:
+    """An audio LLM is run by its stock class, in any format."""
+    return export_format == "hf" and not config.audio_llm
+
+
 def dropped_steering(config: UltravoxConfig, export_format: str) -> list[str]:
     """The model's decoding options that the runtime does not apply."""
-    return [key for key in DECODING_KEYS if getattr(config, key) and export_format != "hf"]
+    return [key for key in DECODING_KEYS if getattr(config, key) and not runs_our_code(config, export_format)]
 
 
 def loaded_dtype(config: UltravoxConfig, export_format: str) -> Any:

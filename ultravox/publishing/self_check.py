@@ -16,7 +16,7 @@ from ultravox.model.network.composite import UltravoxModel
 from ultravox.publishing.check_clips import CheckClips
 from ultravox.publishing.comparing import Asker, Comparison, Replies, widen
 from ultravox.publishing.merging import load_as_stored
-from ultravox.publishing.runtimes import dropped_steering, loaded_dtype
+from ultravox.publishing.runtimes import dropped_steering, loaded_dtype, runs_our_code
 from ultravox.runtime.hardware import has_native_bfloat16
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class SelfCheck:
     def of_folder(self, folder: Path) -> Comparison:
         processor = UltravoxProcessor.from_pretrained(folder)
         model = _quick(UltravoxModel.from_pretrained(folder, dtype=loaded_dtype(processor.config, self.export_format)))
-        asker = Asker(model, processor, self.clips.requests, steered=self.export_format == "hf")
+        asker = Asker(model, processor, self.clips.requests, steered=runs_our_code(model.config, self.export_format))
         return asker.compare_with(self.source, self.lacks_steering)
 
     def of_gguf(self, model: UltravoxModel, processor: UltravoxProcessor) -> Comparison:

@@ -9,6 +9,7 @@ from typing import Any
 from ultravox.evaluation.references.transcriber import whisper_language
 from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, Message, Tool, parameters_by_name, read_tools
 from ultravox.model.listening.notes import read_hot_words
+from ultravox.model.network.encoders import WHISPER
 from ultravox.model.request import CheckedRequest, Options, Preparer, Request, TooLong, transcription_prompt
 from ultravox.model.steering.call_grammar import CallCount
 from ultravox.serving.audio_parts import Upload, as_audio, split_messages
@@ -116,8 +117,9 @@ class Intake:
         options = self._options(
             form, top_logprobs=0 if form.include or form.response_format == "verbose_json" else None
         )
-        has_whisper = options.with_defaults(config).hints
-        from_whisper = bool(has_whisper and not places and not config.transcribes)
+        has_hints = options.with_defaults(config).hints
+        has_whisper = has_hints and config.audio_config.model_type == WHISPER
+        from_whisper = bool(has_hints and not places and not config.transcribes)
         # An LLM that is as it was published can still be asked for a transcript. A tuned one has unlearnt that.
         is_tuned = any(name.startswith("language_model") for name in self._preparer.model.brought_names)
         if (config.default_tools or is_tuned) and not (config.transcribes or from_whisper or places):

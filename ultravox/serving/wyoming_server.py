@@ -84,9 +84,7 @@ class WyomingServer:
             raise InputError(
                 "wyoming_port needs a model with tools, and with hints to transcribe by, as configs/commands.yaml has."
             )
-        whisper = model.hint_decoder.settings
-        known = [token.strip("<|>") for token in getattr(whisper, "lang_to_id", None) or ["en"]]
-        languages = [whisper.language] if whisper.language else known
+        languages = model.hint_decoder.languages
         about = ("ultravox", info.Attribution("ultravox", ""), True, "Turns speech into intents", None)
         self._info = info.Info(
             asr=[info.AsrProgram(*about, [info.AsrModel(*about, languages)])],

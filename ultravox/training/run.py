@@ -29,7 +29,7 @@ from ultravox.training.reporting.reporter import Reporter, before_and_after
 from ultravox.training.setup.assembly import load_root
 from ultravox.training.setup.footprint import choose_kept_layers
 from ultravox.training.setup.identity import checkpoint_in_load_dir, refuse_changes, settings_text
-from ultravox.training.setup.optimization import training_arguments
+from ultravox.training.setup.optimization import own_rates, training_arguments
 from ultravox.training.setup.preparation import Preparation, prepare, with_opening, with_padded_rows
 from ultravox.training.setup.settings import TrainSettings
 from ultravox.training.trainer import UltravoxTrainer
@@ -60,7 +60,9 @@ def train(settings: TrainSettings, ranks: Ranks) -> None:
         runner = dataclasses.replace(
             prepared.runner, kept_layers=choose_kept_layers(settings, prepared.setup, root, ranks)
         )
-        trainer = UltravoxTrainer(arguments, runner, prepared.validator, saver, ledger, stop)
+        trainer = UltravoxTrainer(
+            arguments, runner, prepared.validator, saver, ledger, stop, own_rates(settings, root.model)
+        )
         progress, maker, mix, heard = ledger.progress, prepared.maker, prepared.mix, prepared.heard_mix
         steps = range(progress.step, prepared.schedule.steps)
 

@@ -20,6 +20,7 @@ from ultravox.training.checkpoints.saving import Saver
 from ultravox.training.objectives.validation import Validator
 from ultravox.training.reporting.ledger import Ledger
 from ultravox.training.reporting.progress_bar import ProgressBar
+from ultravox.training.setup.optimization import give_own_rates
 from ultravox.training.step import StepRunner
 
 
@@ -40,7 +41,9 @@ class UltravoxTrainer(transformers.Trainer):
         saver: Saver,
         ledger: Ledger,
         stop: StopRequest,
+        own_rates: dict[torch.nn.Module, float],
     ) -> None:
+        self.own_rates = own_rates
         self.runner, self.validator, self.saver, self.ledger, self.stop = runner, validator, saver, ledger, stop
         self.ranks, self.progress, self._saved_step = runner.ranks, ledger.progress, ledger.progress.step
         arguments._n_gpu = min(arguments.n_gpu, 1)  # one process uses one GPU, never nn.DataParallel
@@ -64,7 +67,7 @@ class UltravoxTrainer(transformers.Trainer):
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         """The step makes its own update, so the Trainer's finds no gradient."""
         result = self.runner.step(model, self._inner_optimizer(), inputs, self.progress.loss_scale)
-        self.ledger.add_step(result, self._get_learning_rate())
+        self.ledger.add_step(result, self._inner_optimizer().param_groups[-1]["lr"])
         self._bar.advance(self.progress.step, result.loss, sum(share.audio_seconds for share in result.shares))
         return torch.zeros((), device=self.args.device)  # the ledger keeps the losses
 
@@ -106,6 +109,12 @@ class UltravoxTrainer(transformers.Trainer):
         return torch.nn.parallel.DistributedDataParallel(
             model, broadcast_buffers=False, find_unused_parameters=some_unused
         )
+
+    def create_optimizer(self, model: Any = None) -> Any:
+        is_new, optimizer = self.optimizer is None, super().create_optimizer(model)
+        if is_new:
+            give_own_rates(optimizer, self.own_rates)
+        return optimizer
 
     def get_decay_parameter_names(self, model: torch.nn.Module) -> list[str]:
         return [name for name, weight in model.named_parameters() if weight.ndim > 1]

@@ -16,7 +16,7 @@ from ultravox.engine.kernels.fixed_shapes import fixed_size
 def test_log_mels_made_on_the_device_are_the_feature_extractors(padded):
     ids = {"text_model_id": tiny_models.llm(), "audio_model_id": tiny_models.encoder()}
     processor = UltravoxProcessor.from_config(UltravoxConfig(**ids, pad_audio_to_30s=padded))
-    on_host = AudioPacker(processor.config.audio_config, 8, packs=True)
+    on_host = AudioPacker(processor.config.encoder, 8, packs=True)
     # A faint clip beside a loud one, and a long one whose second chunk is faint.
     fading = np.concatenate([noise(480_000), noise(700) * 1e-6])
     clips = [noise(1), noise(799) * 1e-5, fading, noise(800), np.zeros(4000, np.float32), noise(16_001)]

@@ -16,7 +16,6 @@ from ultravox.model.input_errors import InputError
 from ultravox.model.listening.hint_config import Cue
 from ultravox.model.listening.hint_decoder import _Reading
 from ultravox.model.listening.hint_search import Search, Written
-from ultravox.model.network.encoders import encode_chunks
 from ultravox.training.setup.model_setup import set_up_model
 
 END = 0
@@ -66,7 +65,7 @@ def test_more_beams_keep_the_greedy_transcript_and_add_others(seed):
 @torch.no_grad()
 def test_each_beam_of_a_batch_has_the_chance_that_whisper_gives_it_alone(searching, rows):
     (model, processor), whisper = searching, transformers.WhisperForConditionalGeneration.from_pretrained(WHISPER)
-    frames = encode_chunks(model.audio_tower, [processor.features(samples(row))[0] for row in rows], None)
+    frames = model.config.encoder.encode(model.audio_tower, [processor.features(samples(row))[0] for row in rows], None)
     decoder, reading = model.hint_decoder, _Reading(model.hint_decoder.decoder, frames)
     starts, settings = [look[0] for look in decoder._first_look(reading, [Cue()] * len(rows))], decoder.settings
     searches = decoder._search(reading, reading.read(torch.tensor(starts))[:, -1:], [30] * len(rows))

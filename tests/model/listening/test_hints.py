@@ -30,7 +30,7 @@ from ultravox.model.input_errors import InputError
 from ultravox.model.listening.hint_config import Cue, HintConfig
 from ultravox.model.listening.hint_decoder import HintDecoder
 from ultravox.model.listening.notes import in_lower_case, note_of, read_hot_words, with_notes
-from ultravox.model.network.encoders import encode_chunks, whisper_stretches
+from ultravox.model.network.encoders import whisper_stretches
 from ultravox.model.pipeline import UltravoxPipeline
 from ultravox.model.request import Options, Request
 from ultravox.model.steering.protocol import steered
@@ -81,7 +81,7 @@ def test_a_batch_of_hints_is_what_whispers_own_generate_writes_for_each_clip(mod
     for (chunk,), own in zip(clips, terms, strict=True):
         with torch.no_grad():
             frames = transformers.modeling_outputs.BaseModelOutput(
-                encode_chunks(model.audio_tower, [chunk], None)[0][None]
+                model.config.encoder.encode(model.audio_tower, [chunk], None)[0][None]
             )
         earlier = {"prompt_ids": tokenizer.get_prompt_ids(", ".join(own) + ".", "pt")} if own else {}
         ids = whisper.generate(encoder_outputs=frames, task="transcribe", language="en", max_new_tokens=40, **earlier)

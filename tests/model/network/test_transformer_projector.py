@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from tests import runs
 from tests.recordings import noise
 from ultravox import UltravoxModel, UltravoxProcessor
-from ultravox.model.network.encoders import encode_chunks
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +26,7 @@ def test_each_chunk_of_a_batch_gets_the_published_arithmetic_alone(folder):
     model, processor = UltravoxModel.from_pretrained(folder), UltravoxProcessor.from_pretrained(folder)
     chunks, own = [processor.features(noise(size, size))[0] for size in (1500, 9000)], model.multi_modal_projector
     for chunk, heard in zip(chunks, model.project(model.encode(chunks)), strict=True):
-        (frames,) = encode_chunks(model.audio_tower, [chunk], None)
+        (frames,) = model.config.encoder.encode(model.audio_tower, [chunk], None)
         stacked = F.pad(frames, (0, 0, 0, len(frames) % 2)).view(-1, 32)
         hidden = own.linear_in(F.rms_norm(stacked, [32], own.ln_pre.weight, 1e-6))
         hidden = (hidden + own.embed_positions.weight[: len(hidden)])[None]

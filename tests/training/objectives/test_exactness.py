@@ -46,7 +46,7 @@ PUBLISHED = {
 
 def encoder_options(name):
     targets = ["linear_q"] if name in ("wav2vec2-conformer", "wav2vec2-bert") else ["output_dense"]
-    lora = {"r": 2, "target_modules": ["q_proj"] if "whisper" in name else targets}
+    lora = {"r": 2, "target_modules": ["q_proj"] if name.startswith(("whisper", "parakeet", "moonshine")) else targets}
     return {"audio_model": tiny_models.encoder(name), "audio_model_lora_config": lora}
 
 
@@ -105,7 +105,7 @@ def test_every_encoder_matches_the_reference(name, varied_rows, tmp_path):
 def sharded_runs(varied_rows, tmp_path_factory):
     folder = tmp_path_factory.mktemp("fsdp")
     options = {"-".join(case): case_options(folder / "-".join(case), *case) for case in SHARDED_CASES} | SPECIAL
-    options |= {name: encoder_options(name) for name in ("wav2vec2", "wav2vec2-bert")}
+    options |= {name: encoder_options(name) for name in ("wav2vec2", "wav2vec2-bert", "parakeet", "moonshine")}
     options |= {name: keys() for name, keys in PUBLISHED.items()}
     sharded = SGD | {"use_fsdp": True, "batch_size": 4}
     runs.train_on_ranks(
@@ -114,7 +114,9 @@ def sharded_runs(varied_rows, tmp_path_factory):
     return folder, options
 
 
-@pytest.mark.parametrize("name", [*map("-".join, SHARDED_CASES), *SPECIAL, *PUBLISHED, "wav2vec2", "wav2vec2-bert"])
+@pytest.mark.parametrize(
+    "name", [*map("-".join, SHARDED_CASES), *SPECIAL, *PUBLISHED, "wav2vec2", "wav2vec2-bert", "parakeet", "moonshine"]
+)
 def test_fsdp_matches_the_reference(name, sharded_runs, varied_rows):
     folder, options = sharded_runs
     assert_matches_reference(folder / name / "run", varied_rows, options[name])

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from ultravox.engine.forward.segments import Segment, SegmentLayout, lay_out_segments
 from ultravox.engine.kernels.fixed_shapes import fixed_size
 from ultravox.model.audio.processor import UltravoxProcessor
-from ultravox.model.network.encoders import HOP, frame_count, silent_features, whisper_stretches
+from ultravox.model.network.encoders import HOP, Encoder, whisper_stretches
 
 WINDOW = 400
 # Convolution and FFT libraries plan, and keep, a kernel for each new length.
@@ -59,6 +59,7 @@ class PackedClips:
     frame_columns: torch.Tensor  # (frames,): each frame's place after the convolutions
     positions: torch.Tensor  # (frames,)
     segments: SegmentLayout
+    pools: torch.Tensor | None = None  # (pooled frames, 2): the frames that each is the mean of
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class AudioLayout:
 class AudioPacker:
     """Without `packs`, chunks reach the encoder as they are. With `leaves_mels`, the device computes log-mels."""
 
-    audio_config: Any
+    encoder: Encoder
     stack_factor: int
     packs: bool = False
     fixed_shapes: bool = False
@@ -98,14 +99,14 @@ class AudioPacker:
 
     def chunks_of_samples(self, waveform: np.ndarray) -> list[AudioChunk]:
         samples = with_half_windows(waveform)
-        step = 2 * self.audio_config.max_source_positions * HOP
+        step = 2 * self.encoder.audio.max_source_positions * HOP
         return [
             AudioChunk(samples=samples[start : start + step + WINDOW - HOP], starts_clip=start == 0)
             for start in range(0, len(waveform), step)
         ]
 
     def encoded_frames(self, chunk: AudioChunk) -> int:
-        return frame_count(self.audio_config, chunk.columns)
+        return self.encoder.frame_count(chunk.columns)
 
     def frames_in(self, chunk: AudioChunk) -> int:
         """Those that reach the projector."""
@@ -116,13 +117,14 @@ class AudioPacker:
 
     def silence(self) -> AudioChunk:
         """For a rank that has no clip, and must still run a sharded encoder."""
-        return AudioChunk(silent_features(self.audio_config))
+        return AudioChunk(self.encoder.silence())
 
     def for_encoder(self, chunks: list[AudioChunk]) -> PackedClips | list[AudioChunk]:
         if not self.packs:
             return chunks
         lengths = np.array([chunk.columns for chunk in chunks])
-        counts = (lengths + 1) // 2
+        pooling = self.encoder.pooling
+        counts = (lengths + 1) // 2 if pooling == 1 else lengths // 2  # Qwen2-Audio's chunks bring a column of padding
         # A gap after each chunk stands in for the convolutions' zero padding, and starts the next on an even column.
         slots = 2 * counts + 2
         starts, frames = np.cumsum(slots) - slots, int(counts.sum())
@@ -143,7 +145,12 @@ class AudioPacker:
         indices = [np.pad(one, (0, size - frames)) for one in (positions + np.repeat(starts // 2, counts), positions)]
         segments = [Segment(int(end - count), int(count)) for end, count in zip(np.cumsum(counts), counts, strict=True)]
         columns, places = map(torch.from_numpy, indices)
-        return PackedClips(mels, samples, torch.from_numpy(clips), columns, places, lay_out_segments(segments, size))
+        pools = None
+        if pooling > 1:
+            kept = np.concatenate([one.start + np.arange(one.length - one.length % pooling) for one in segments])
+            pools = torch.from_numpy(kept).view(-1, pooling)
+        attends = lay_out_segments(segments, size)
+        return PackedClips(mels, samples, torch.from_numpy(clips), columns, places, attends, pools)
 
     def lay_out(self, chunks: list[AudioChunk]) -> AudioLayout:
         cached, live = [one.frames for one in chunks if one.frames is not None], [c for c in chunks if c.frames is None]
@@ -156,7 +163,7 @@ class AudioPacker:
         size = fixed_size(max(tokens, 1)) if self.fixed_shapes else max(tokens, 1)
         stacking, start = np.full(size * self.stack_factor, -1), 0
         drops = any(chunk.dropout for chunk in chunks)
-        kept = np.zeros((len(stacking), self.audio_config.hidden_size), bool) if drops else None
+        kept = np.zeros((len(stacking), self.encoder.width), bool) if drops else None
         for chunk in chunks:
             places = next(firsts[chunk.frames is None]) + np.arange(chunk.dropped, self.frames_in(chunk))
             stacking[start : start + len(places)] = places

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -40,7 +41,9 @@ def _whispers_frames(
     model = runner.model
     if frames is not None and model.keeps_whispers_encoder:
         return frames
-    assert isinstance(clips.packed, PackedClips)
+    if not isinstance(clips.packed, PackedClips):
+        features: list[Any] = [chunk.features for chunk in clips.packed or []]
+        return model.whispers_frames(by_clip(features, map(len, clips.frame_counts)))
     model.hint_decoder.encoder.set_attn_implementation(PACKED_ATTENTION)
     return clips.split(encode_packed_whisper(model.hint_decoder.encoder, runner.place(clips.packed), None, model.dtype))
 

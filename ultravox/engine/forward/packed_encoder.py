@@ -60,4 +60,4 @@ def encode_packed_whisper(
     attention = attention_for(clips.segments, Reach(causal=False, block=latency_block_size), encoder.config, dtype)
     for layer in encoder.layers:
         hidden = layer(hidden, None, packed=attention)
-    return encoder.layer_norm(hidden)[0]
+    return encoder.layer_norm(hidden[0] if clips.pools is None else hidden[0, clips.pools].mean(1))

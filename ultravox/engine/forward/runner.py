@@ -21,7 +21,7 @@ from ultravox.engine.kernels.fixed_shapes import has_fixed_shapes
 from ultravox.engine.kernels.frozen_products import leave_the_file
 from ultravox.model.network.composite import UltravoxModel
 from ultravox.model.network.config import UltravoxConfig
-from ultravox.model.network.encoders import WHISPER, encode_chunks
+from ultravox.model.network.encoders import WHISPER
 from ultravox.model.network.llm_inputs import embedding_arguments, with_per_layer_embeddings
 from ultravox.model.weights.lora_adapters import has_lora
 from ultravox.runtime.hardware import on_device
@@ -40,10 +40,12 @@ def is_fixed(model: UltravoxModel) -> bool:
 
 
 def audio_packer(config: UltravoxConfig, device: torch.device, packed: bool = True) -> AudioPacker:
-    packs = packed and config.audio_config.model_type == WHISPER
+    packs = packed and config.encoder.can_pack
     fixed = packed and has_fixed_shapes(device, config.dtype)
-    leaves_mels = packs and makes_mels(device, config.audio_config.num_mel_bins)
-    return AudioPacker(config.audio_config, config.stack_factor, packs, fixed, leaves_mels, config.silent_frames)
+    leaves_mels = (
+        packs and config.audio_config.model_type == WHISPER and makes_mels(device, config.audio_config.num_mel_bins)
+    )
+    return AudioPacker(config.encoder, config.stack_factor, packs, fixed, leaves_mels, config.silent_frames)
 
 
 class ModelRunner(nn.Module):
@@ -102,11 +104,11 @@ class ModelRunner(nn.Module):
             if isinstance(clips, PackedClips):
                 return encode_packed_whisper(tower, self.place(clips), block, dtype).to(dtype)
             features: list[Any] = [self.place(chunk.features) for chunk in clips]
-            return torch.cat(encode_chunks(tower, [one.to(dtype) for one in features], block)).to(dtype)
+            return torch.cat(self.packer.encoder.encode(tower, [one.to(dtype) for one in features], block)).to(dtype)
 
     def stacked_frames(self, audio: AudioLayout, run_encoder: bool = False) -> torch.Tensor:
         """(tokens, width x stack_factor), and then any that only fill up a shape. A trained encoder always runs."""
-        width = self.model.config.audio_config.hidden_size
+        width = self.packer.encoder.width
         parts = [] if audio.cached is None else [self.place(audio.cached)]
         if audio.live or run_encoder or (self.encoder_trains and torch.is_grad_enabled()):
             parts.append(self.encode(audio.live))

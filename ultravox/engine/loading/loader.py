@@ -8,14 +8,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from ultravox.engine.forward.llm_families import is_dense
 from ultravox.engine.forward.runner import ModelRunner
 from ultravox.engine.kernels.blocked_layers import block_projections, has_blocked_kernel
+from ultravox.engine.loading.audio_check import check_audio_path
 from ultravox.engine.loading.self_check import check_forwards
 from ultravox.engine.loading.sharded_loading import install_shards, load_shards
 from ultravox.engine.loading.sharding import assign, shard
 from ultravox.model.network.composite import UltravoxModel, stored_backbone_weights
 from ultravox.model.network.config import UltravoxConfig
 from ultravox.model.network.encoders import WHISPER
-from ultravox.model.weights.backbones import Backbone, backbones_of
-from ultravox.model.weights.model_files import open_weights
+from ultravox.model.weights.backbones import Backbone, backbones_of, open_checkpoint
 
 
 class ModelLoader:
@@ -25,14 +25,14 @@ class ModelLoader:
         self, config: UltravoxConfig, source: str | None, device: torch.device, mesh: DeviceMesh | None = None
     ) -> None:
         self.config, self.device, self.mesh = config, device, mesh
-        self._checkpoint = open_weights(source) if source else None
+        self._checkpoint = open_checkpoint(source) if source else None
         self._shards: dict[str, torch.Tensor] = {}
 
     def backbone(self, backbone: Backbone, name: str) -> Any:
         """`name` is what the runner will call it."""
         dtype: Any = self.config.dtype
         stored = stored_backbone_weights(self._checkpoint or {}, backbone.attribute)
-        # The wav2vec2 family is small, and often published without safetensors, so it is sharded once loaded.
+        # Other encoders are small, and often published without safetensors, so they are sharded once loaded.
         if self.mesh is None or (backbone.attribute == "audio_tower" and backbone.config.model_type != WHISPER):
             return backbone.load(dtype, stored, device_map={"": self.device})
         module, own = load_shards(backbone, dtype, stored, self.mesh, self.device)
@@ -57,6 +57,7 @@ class ModelLoader:
         for name, stored in loaded.items():
             assign(tensors[name], stored)
         check_forwards(runner)
+        check_audio_path(runner)
         return loaded
 
 

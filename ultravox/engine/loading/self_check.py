@@ -24,9 +24,9 @@ log = logging.getLogger(__name__)
 _PREFIX, _ROWS = 3, (4, 6)
 _WINDOW = 3
 _WINDOW_KEYS = ("sliding_window", "attention_chunk_size")
-_TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # A larger gap is still excused if rounding alone moves this LLM's logits by a third of it.
-_ROUNDING_MARGIN = 3
+ROUNDING_MARGIN = 3
 
 
 def _probe(vocabulary: int) -> list[TokenSequence]:
@@ -50,7 +50,7 @@ def _short_windows(config: Any) -> Iterator[None]:
         vars(config).update(sizes)
 
 
-def _worst_of_ranks(value: float, device: torch.device) -> float:
+def worst_of_ranks(value: float, device: torch.device) -> float:
     """So that all ranks take the same branch."""
     worst = torch.tensor(math.inf if math.isnan(value) else value, device=device)
     if dist.is_initialized():
@@ -93,7 +93,7 @@ class _Comparison:
         return ((logits - self.own).std(-1) / self.own.std(-1).clamp(min=1e-6)).median().item()
 
     def is_possible(self) -> bool:
-        return not _worst_of_ranks(float(not self.own.isfinite().all()), self.device)
+        return not worst_of_ranks(float(not self.own.isfinite().all()), self.device)
 
     def fault_of(self, forward: Callable[[], torch.Tensor]) -> str | None:
         dtype, failure = self.runner.model.dtype, "gives no finite logits"
@@ -103,13 +103,13 @@ class _Comparison:
             raise
         except Exception as error:  # a family that we do not know may fail in any way
             gap, failure = math.inf, f"fails ({type(error).__name__}: {first_line(error)})"
-        if (gap := _worst_of_ranks(gap, self.device)) <= _TOLERANCE[dtype]:
+        if (gap := worst_of_ranks(gap, self.device)) <= TOLERANCE[dtype]:
             return None
         if math.isinf(gap):
             return failure
         # Measured against our own plain forward, whose fault must not count as rounding.
         rounding = self._gap(self.own + self._plain(nudge=torch.finfo(dtype).eps) - self.plain)
-        if gap <= _ROUNDING_MARGIN * _worst_of_ranks(rounding, self.device):
+        if gap <= ROUNDING_MARGIN * worst_of_ranks(rounding, self.device):
             return None
         return f"gives logits that differ from the LLM's own by {gap:.1%} of their spread"
 

@@ -13,7 +13,6 @@ from torch.distributed.tensor import DTensor
 
 from ultravox.engine.forward.runner import ModelRunner
 from ultravox.model.input_errors import InputError
-from ultravox.model.network.encoders import ONE_BY_ONE_TYPES
 from ultravox.model.weights.layer_lists import repeated_layers
 from ultravox.runtime.ranks import TIMEOUT, Ranks
 
@@ -37,7 +36,7 @@ def build_mesh(ranks: Ranks, shard_size: int | None) -> DeviceMesh:
 def layers_to_wrap(root: ModelRunner) -> list[nn.Module]:
     tower = root.model.audio_tower
     # An encoder that runs once per chunk runs unequally often on the ranks, so it is gathered once, with the root.
-    layers = [] if tower.config.model_type in ONE_BY_ONE_TYPES else repeated_layers(getattr(tower, "encoder", tower))
+    layers = [] if root.packer.encoder.runs_chunks_alone else repeated_layers(getattr(tower, "encoder", tower))
     for llm in root.llms:
         if not (found := repeated_layers(llm.get_decoder())):
             raise InputError(f"Cannot shard {type(llm).__name__}: it has no list of layers. Use backend ddp.")

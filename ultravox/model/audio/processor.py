@@ -18,13 +18,6 @@ from ultravox.model.chat.messages import AUDIO_PLACEHOLDER, check_placeholders
 from ultravox.model.chat.reply_reading import ReplyReader
 from ultravox.model.input_errors import InputError, first_line
 from ultravox.model.network.config import ACCESS_OPTIONS, AUTO_MAP, UltravoxConfig, hub_options_of
-from ultravox.model.network.encoders import (
-    FRAMES_PER_SECOND,
-    encoded_seconds,
-    encoder_inputs,
-    frame_count,
-    load_feature_extractor,
-)
 from ultravox.model.weights.model_files import hub_revision
 from ultravox.model.weights.wandb_artifacts import local_source
 
@@ -39,6 +32,13 @@ def load_tokenizer(source: str, text_config: Any, **hub_options: Any) -> Any:
         raise InputError(f"Cannot load a tokenizer from '{source}': {first_line(error)}") from error
 
 
+def _models_tokenizer(source: str, config: UltravoxConfig, **hub_options: Any) -> Any:
+    if not config.audio_llm:
+        return load_tokenizer(source, config.text_config, **hub_options)
+    # Where mistral-common is installed, Voxtral's would be a class that takes no chat template.
+    return load_tokenizer(source, config.whole_config, mistral_format=False, **hub_options)
+
+
 class UltravoxProcessor(transformers.ProcessorMixin):
     """Replaces each `<|audio|>` in chat text with as many placeholders as its clip has tokens."""
 
@@ -47,7 +47,8 @@ class UltravoxProcessor(transformers.ProcessorMixin):
         self.tokenizer = tokenizer
         self.config = config
         self.chat_template = tokenizer.chat_template
-        self.chat = ChatText(tokenizer, config.chat_template_kwargs)
+        markup = config.encoder.markup(tokenizer) if config.audio_llm else None
+        self.chat = ChatText(tokenizer, config.chat_template_kwargs, markup)
         self.replies = ReplyReader(self.chat)
         # Any token will do, as the audio overwrites its embedding. vLLM sets its own.
         self.audio_token_replacement = tokenizer.eos_token
@@ -59,8 +60,16 @@ class UltravoxProcessor(transformers.ProcessorMixin):
     def from_config(cls, config: UltravoxConfig, **access: Any) -> "UltravoxProcessor":
         """The processor of a new model, from its backbones."""
         revision = hub_revision(config.text_model_revision)
-        tokenizer = load_tokenizer(str(config.text_model_id), config.text_config, revision=revision, **access)
-        return cls(load_feature_extractor(config, **access), tokenizer, config)
+        tokenizer = _models_tokenizer(source := str(config.text_model_id), config, revision=revision, **access)
+        if config.audio_llm:
+            published = transformers.ProcessorMixin.get_processor_dict(source, revision=revision, **access)[0]
+            template = config.encoder.chat_template(published.get("chat_template"))
+            tokenizer.chat_template = template or tokenizer.chat_template
+            # Voxtral's tekken.json does not say which token that is.
+            tokenizer.eos_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(
+                config.text_config.eos_token_id
+            )
+        return cls(config.encoder.extractor(**access), tokenizer, config)
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> "UltravoxProcessor":
@@ -70,15 +79,15 @@ class UltravoxProcessor(transformers.ProcessorMixin):
         def holds(name: str) -> bool:
             return bool(cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub_options))
 
-        if not holds("tokenizer_config.json") and config.text_model_id:
+        if config.is_published_audio_llm or (not holds("tokenizer_config.json") and config.text_model_id):
             return cls.from_config(config, **access)
         if config.format_version and holds("preprocessor_config.json"):
             stored = cached_file(source, "preprocessor_config.json", **hub_options)
             settings = json.loads(Path(str(stored)).read_bytes())
             extractor = getattr(transformers, settings["feature_extractor_type"]).from_dict(settings)
         else:
-            extractor = load_feature_extractor(config, **access)
-        return cls(extractor, load_tokenizer(source, config.text_config, **hub_options), config)
+            extractor = config.encoder.extractor(**access)
+        return cls(extractor, _models_tokenizer(source, config, **hub_options), config)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
         self.tokenizer.save_pretrained(save_directory)
@@ -89,16 +98,15 @@ class UltravoxProcessor(transformers.ProcessorMixin):
             self.config.save_pretrained(save_directory)
 
     def features(self, waveform: np.ndarray) -> list[torch.Tensor]:
-        """One 16 kHz clip as the encoder's inputs: (channels, time) for each chunk of up to 30 seconds."""
-        return encoder_inputs(self.config, self.audio_processor, waveform)
+        """One 16 kHz clip as the encoder's inputs: (channels, time) for each chunk."""
+        return self.config.encoder.features(self.audio_processor, waveform)
 
     def estimated_tokens(self, waveforms: Sequence[np.ndarray]) -> int:
         """About what the clips take in a prompt, without computing their features."""
-        seconds = sum(encoded_seconds(len(clip) / SAMPLE_RATE, self.config.pad_audio_to_30s) for clip in waveforms)
-        return int(seconds * FRAMES_PER_SECOND / self.config.stack_factor)
+        return int(sum(self.config.estimated_tokens(len(clip) / SAMPLE_RATE) for clip in waveforms))
 
     def token_count(self, chunk: torch.Tensor) -> int:
-        frames = frame_count(self.config.audio_config, chunk.shape[1]) - self.config.silent_frames
+        frames = self.config.encoder.frame_count(chunk.shape[1]) - self.config.silent_frames
         return -(-frames // self.config.stack_factor)
 
     def __call__(

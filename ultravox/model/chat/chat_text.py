@@ -10,6 +10,7 @@ from typing import Any
 
 import jinja2
 
+from ultravox.model.chat.clip_markup import ClipMarkup
 from ultravox.model.chat.messages import (
     AUDIO_PLACEHOLDER,
     TOKEN_BREAK,
@@ -66,8 +67,10 @@ def _broken(match: re.Match[str]) -> str:
 class ChatText:
     """Takes messages and tools as `read_messages` and `read_tools` give them."""
 
-    def __init__(self, tokenizer: Any, template_kwargs: dict[str, Any] | None = None) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Any, template_kwargs: dict[str, Any] | None = None, markup: "ClipMarkup | None" = None
+    ) -> None:
+        self.tokenizer, self.markup = tokenizer, markup
         self.template_kwargs = {"enable_thinking": False, **(template_kwargs or {})}
         if (listing := self.template_kwargs.get("tool_listing", "schemas")) not in TOOL_LISTINGS:
             raise InputError(
@@ -93,6 +96,20 @@ class ChatText:
     def thinks(self) -> bool:
         """Whether a reply begins with reasoning."""
         return bool(self.template_kwargs["enable_thinking"]) or self.reasoning.is_open(self.render([QUESTION]))
+
+    def check(self, turns: list[Message]) -> None:
+        if self.markup:
+            self.markup.check(turns)
+
+    @functools.cached_property
+    def clip_markers(self) -> list[int]:
+        """The control tokens that an audio LLM's prompt has only around a clip."""
+        if not self.markup:
+            return []
+        heard, typed = (
+            set(self.encode_with_audio(self.render([QUESTION | {"content": one}]))) for one in (AUDIO_PLACEHOLDER, "?")
+        )
+        return sorted((heard - typed) & self.control_ids)
 
     def defuse(self, text: str) -> str:
         """Make control tokens that a user wrote, such as an end of turn, tokenize as ordinary text."""
@@ -126,9 +143,14 @@ class ChatText:
             raise InputError("The LLM's tokenizer has no chat template. Use an instruct model, or set chat_template.")
         options = {**self.template_kwargs, **options, "tools": tools or None, "chat_template": template}
         options["as_given"] = True  # a template that was exported for vLLM would add the model's defaults again
+        given, for_reply = (
+            self.markup.for_template(messages) if self.markup else messages,
+            options.get("add_generation_prompt", False),
+        )
         for keep_ids in (True, False):
             try:
-                return self.tokenizer.apply_chat_template(with_call_ids(messages, keep_ids), tokenize=False, **options)
+                text = self.tokenizer.apply_chat_template(with_call_ids(given, keep_ids), tokenize=False, **options)
+                return self.markup.from_template(text, messages, for_reply) if self.markup else text
             except (jinja2.TemplateError, TypeError) as error:
                 refusal = error
         raise InputError(f"The chat template refuses this conversation: {refusal}") from refusal
@@ -155,6 +177,8 @@ class ChatText:
         """Our template for conversations with tools, or None if the tokenizer's serves."""
         if not self.tokenizer.chat_template or self.carries_tools:
             return None
+        if self.markup:
+            raise InputError(f"The chat template of this {self.markup.family} model takes no tools or calls.")
         for role in ("system", "user"):
             if self._carries_tools(template := with_tools(self.tokenizer.get_chat_template(), role)):
                 log.warning(
@@ -175,6 +199,8 @@ class ChatText:
 
     def _dropped_role(self, template: str | None, messages: list[Message], has_tools: bool) -> str | None:
         """The role of a turn whose words the template leaves out, but for words beside a call, which many do."""
+        if self.markup and self.markup.only_transcribes:
+            return None  # `check` refuses those, and the probes of this package may pass
         shape = tuple((message["role"], len(message.get("tool_calls") or [])) for message in messages)
         if (key := (template or str(self.tokenizer.chat_template), shape, has_tools)) not in self._dropped_roles:
             probes: list[Message] = [

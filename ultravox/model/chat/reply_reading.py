@@ -110,6 +110,7 @@ class ReplyReader:
         self.chat, self.writer = chat, ReplyWriter(chat)
 
     def prompt(self, turns: list[Message], tools: list[Tool] | None = None) -> Prompt:
+        self.chat.check(turns)
         return Prompt(turns, tools, self.chat.render(turns, tools))
 
     @functools.cached_property
@@ -124,9 +125,10 @@ class ReplyReader:
         pieces = [] if syntax is None else [piece for piece in vars(syntax).values() if isinstance(piece, str)]
         return without_breaks(self.chat.without_control_tokens(text, keep_those_in=" ".join(pieces)))
 
-    def _split(self, ids: list[int], prompt: Prompt) -> tuple[str | None, str]:
+    def _split(self, ids: list[int], prompt: Prompt, is_whole: bool = True) -> tuple[str | None, str]:
         block = self.chat.reasoning
         reasoning, answer = block.split(self.chat.decode(ids), block.is_open(prompt.text))
+        answer = self.chat.markup.without_lead(answer, is_whole) if self.chat.markup else answer
         return reasoning, answer.removeprefix(self.writer.words_opening)
 
     @functools.cached_property
@@ -169,7 +171,7 @@ class ReplyReader:
 
     def read_so_far(self, ids: list[int], prompt: Prompt, loop_guard_tokens: int = 0) -> str:
         """What an unfinished reply is sure to begin with: its `words` if it may call tools, or else its `text`."""
-        answer, syntax = self._split(settled(ids, loop_guard_tokens), prompt)[1], self._syntax_for(prompt)
+        answer, syntax = self._split(settled(ids, loop_guard_tokens), prompt, False)[1], self._syntax_for(prompt)
         if self.chat.reasoning.opening.startswith(answer.lstrip()) or self.writer.words_opening.startswith(answer):
             return ""
         if syntax and (prompt.tools or syntax.bare):

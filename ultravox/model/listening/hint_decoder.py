@@ -154,6 +154,11 @@ class HintDecoder:
         """Whisper's encoder as it was published, for a model whose own has been changed."""
         return self._whisper.load(self.decoder.dtype, **self._options)
 
+    @property
+    def languages(self) -> list[str]:
+        known = [token.strip("<|>") for token in getattr(self.settings, "lang_to_id", None) or ["en"]]
+        return [self.settings.language] if self.settings.language else known
+
     def check(self, cue: Cue) -> None:
         _check_languages(self.settings, cue.languages, "This model's Whisper")
 

@@ -71,11 +71,16 @@ def spelt_as_listed(text: str, values: tuple[str, ...]) -> str:
     return " ".join(written)
 
 
+def check_hot_words(config: UltravoxConfig, terms: Sequence[str]) -> None:
+    if terms and config.audio_llm:
+        raise InputError(f"A {config.audio_llm} model has no place for hot_words. Write them into its prompt.")
+
+
 def note_of(
     config: UltravoxConfig, hint: str | None, hot_words: Sequence[str] | None, values: tuple[str, ...] = ()
 ) -> str:
     """An empty hint says that Whisper heard nothing. With None, the model must go by the audio."""
-    terms = list(hot_words or [])
+    check_hot_words(config, terms := list(hot_words or []))
     if (own := config.hint_config) and own.lowercase:
         terms = [term.lower() for term in terms]
     listed = _HOT_WORDS_LABEL + ", ".join(terms) if terms else ""

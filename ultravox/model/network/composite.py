@@ -16,20 +16,20 @@ from torch import nn
 from ultravox.model.carried_code import write_code
 from ultravox.model.chat.chat_text import AUDIO_ID
 from ultravox.model.input_errors import InputError
+from ultravox.model.listening.ctc_hints import CtcHints
 from ultravox.model.listening.heard_clips import by_clip
 from ultravox.model.listening.hint_config import Cue
 from ultravox.model.listening.hint_decoder import HintDecoder
 from ultravox.model.network.attention_kernels import without_cudnn_attention
 from ultravox.model.network.config import ACCESS_OPTIONS, UltravoxConfig, hub_options_of
-from ultravox.model.network.encoders import check_encoder, encode_chunks
+from ultravox.model.network.encoders import WHISPER, check_encoder
 from ultravox.model.network.llm_inputs import embedding_arguments, prompt_swapped_in, with_per_layer_embeddings
 from ultravox.model.network.projector import projector_of
 from ultravox.model.steering.loop_guard import LoopGuard
 from ultravox.model.steering.protocol import steer_rows
-from ultravox.model.weights.backbones import backbones_of
+from ultravox.model.weights.backbones import backbones_of, open_checkpoint
 from ultravox.model.weights.layer_lists import quantized_linears
 from ultravox.model.weights.lora_adapters import add_lora, has_lora, is_adapter, peft_name, plain_name
-from ultravox.model.weights.model_files import open_weights
 from ultravox.model.weights.quantized_layers import QAT
 from ultravox.model.weights.rounded_layers import RoundedLinear, rounding_once
 from ultravox.model.weights.wandb_artifacts import local_source
@@ -114,7 +114,7 @@ class UltravoxModel(transformers.PreTrainedModel):
         dtype = kwargs.get("dtype") or kwargs.get("torch_dtype") or "auto"
         dtype = (config.dtype or torch.float32) if dtype == "auto" else dtype
         config.dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
-        weights = open_weights(source, **hub_options)
+        weights = open_checkpoint(source, **hub_options)
         options = {name: kwargs[name] for name in _BACKBONE_OPTIONS if kwargs.get(name) is not None}
         audio_tower, language_model = (
             backbone.load(config.dtype, stored_backbone_weights(weights, backbone.attribute), **options)
@@ -168,7 +168,7 @@ class UltravoxModel(transformers.PreTrainedModel):
         self.config.architectures = ["UltravoxModel"]
         self.config.save_pretrained(folder)
         self.generation_config.save_pretrained(folder)
-        write_code(Path(folder), unused=frozenset([] if self.config.hint_config else ["HintDecoder"]))
+        write_code(Path(folder), unused=_unused_code(self.config))
 
     def save_pretrained(self, save_directory: Any, is_main_process: bool = True, **kwargs: Any) -> None:
         super().save_pretrained(save_directory, is_main_process, **{**kwargs, "save_original_format": False})
@@ -189,10 +189,11 @@ class UltravoxModel(transformers.PreTrainedModel):
         return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
     @functools.cached_property
-    def hint_decoder(self) -> "HintDecoder":
+    def hint_decoder(self) -> Any:
         if not (hints := self.config.hint_config):
             raise InputError("This model was trained without hints.")
-        return HintDecoder(hints, self.config.audio_config, self.audio_tower.device, self.dtype, **self.hub_access)
+        decoder = HintDecoder if self.config.audio_config.model_type == WHISPER else CtcHints
+        return decoder(hints, self.config.audio_config, self.audio_tower.device, self.dtype, **self.hub_access)
 
     @property
     def keeps_whispers_encoder(self) -> bool:
@@ -207,7 +208,7 @@ class UltravoxModel(transformers.PreTrainedModel):
         """Each clip's chunks, given as the processor's `features`, as Whisper's decoder reads them."""
         encoder = self.audio_tower if self.keeps_whispers_encoder else self.hint_decoder.encoder
         chunks = [chunk.to(encoder.device, self.dtype) for clip in clips for chunk in clip]
-        return by_clip(encode_chunks(encoder, chunks, None) if chunks else [], map(len, clips))
+        return by_clip(self.config.encoder.encode(encoder, chunks) if chunks else [], map(len, clips))
 
     def hints(self, clips: list[list[torch.Tensor]], hot_words: Sequence[Sequence[str]] | None = None) -> list[str]:
         """Whisper's transcript of each clip, which is given as the processor's `features`."""
@@ -218,7 +219,7 @@ class UltravoxModel(transformers.PreTrainedModel):
         """(channels, time) per chunk -> (frames, the encoder's width) per chunk."""
         chunks = [chunk.to(self.audio_tower.device, self.dtype) for chunk in chunks]
         with self.precision_for(self.audio_tower), without_cudnn_attention():
-            return encode_chunks(self.audio_tower, chunks, self.config.audio_latency_block_size)
+            return self.config.encoder.encode(self.audio_tower, chunks, self.config.audio_latency_block_size)
 
     def project(self, frames: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         """(frames, the encoder's width) per chunk -> (tokens, the LLM's width) per chunk."""
@@ -297,6 +298,12 @@ class UltravoxModel(transformers.PreTrainedModel):
                 return llm.generate(input_ids=input_ids, **given, **kwargs)
             with prompt_swapped_in(llm, embeddings):  # as Gemma 3 above 1B, Gemma 3n and Gemma 4 need
                 return llm.generate(input_ids=input_ids, **kwargs)
+
+
+def _unused_code(config: UltravoxConfig) -> frozenset[str]:
+    writer = config.hint_config and ("HintDecoder" if config.audio_config.model_type == WHISPER else "CtcHints")
+    for_audio_llms = () if config.audio_llm else ("AUDIO_LLMS", "StockProjector")
+    return frozenset({"HintDecoder", "CtcHints", *for_audio_llms} - {writer})
 
 
 def _is_own(model: UltravoxModel, name: str) -> bool:

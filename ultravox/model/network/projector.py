@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -29,9 +30,8 @@ class Projector(nn.Module):
     def __init__(self, config: UltravoxConfig) -> None:
         super().__init__()
         self.stack_factor = config.stack_factor
-        self.stacked_width = config.audio_config.hidden_size * config.stack_factor
+        self.stacked_width = config.encoder.width * config.stack_factor
         self.text_width = config.text_config.get_text_config().hidden_size
-        self.ln_pre = RMSNorm(self.stacked_width, config.norm_init)
 
     def stack(self, chunks: Sequence[torch.Tensor]) -> torch.Tensor:
         """(frames, width) per chunk -> (tokens of all chunks, width * stack_factor)."""
@@ -43,6 +43,7 @@ class UltravoxProjector(Projector):
     def __init__(self, config: UltravoxConfig) -> None:
         super().__init__(config)
         middle_width = config.hidden_size // 2
+        self.ln_pre = RMSNorm(self.stacked_width, config.norm_init)
         self.linear_1 = nn.Linear(self.stacked_width, config.hidden_size, bias=False)
         self.ln_mid = RMSNorm(middle_width, config.norm_init) if config.projector_ln_mid else nn.Identity()
         self.linear_2 = nn.Linear(middle_width, self.text_width, bias=False)
@@ -61,6 +62,7 @@ class TransformerProjector(Projector):
         shape, width = copy.deepcopy(config.audio_config), config.audio_config.hidden_size
         shape.dropout = shape.attention_dropout = shape.activation_dropout = 0.0
         shape._attn_implementation = "sdpa"
+        self.ln_pre = RMSNorm(self.stacked_width, config.norm_init)
         self.linear_in = nn.Linear(self.stacked_width, width)
         self.embed_positions = nn.Embedding(shape.max_source_positions, width)
         self.layers = nn.ModuleList(WhisperEncoderLayer(shape) for _ in range(config.num_projector_layers))
@@ -79,5 +81,26 @@ class TransformerProjector(Projector):
         return self.linear_out(self.ln_post(hidden.flatten(0, 1)[places]))
 
 
+def empty_stock_model(config: UltravoxConfig) -> Any:
+    """The audio LLM's own class, with no weights."""
+    with torch.device("meta"):
+        return config.encoder.stock_class()(copy.deepcopy(config.whole_config)).eval()
+
+
+class StockProjector(Projector):
+    """An audio LLM's own. Its weights must be loaded."""
+
+    def __init__(self, config: UltravoxConfig) -> None:
+        super().__init__(config)
+        self.stock = getattr(empty_stock_model(config).model, config.encoder.projector_name)
+        self.stock.to_empty(device=torch.empty(0).device)
+        self.input_width = config.encoder.width if config.encoder.projector_stacks else self.stacked_width
+
+    def forward(self, stacked: torch.Tensor, counts: Sequence[int] = ()) -> torch.Tensor:
+        return self.stock(stacked.view(1, -1, self.input_width))[0, : len(stacked)]
+
+
 def projector_of(config: UltravoxConfig) -> Projector:
+    if config.audio_llm:
+        return StockProjector(config)
     return TransformerProjector(config) if config.num_projector_layers else UltravoxProjector(config)

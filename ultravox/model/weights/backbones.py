@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.models.whisper.modeling_whisper import WhisperEncoder
 from transformers.quantizers.auto import AutoHfQuantizer
 
 from ultravox.model.input_errors import InputError, first_line, require
-from ultravox.model.network.config import ACCESS_OPTIONS, UltravoxConfig, hub_options_of
-from ultravox.model.network.encoders import WHISPER
+from ultravox.model.network.audio_llms import AUDIO_LLMS
+from ultravox.model.network.config import ACCESS_OPTIONS, AUDIO_LLM_TYPES, UltravoxConfig, hub_options_of
+from ultravox.model.network.encoders import WHISPER, encoder_family
 from ultravox.model.weights.layer_lists import quantized_linears
 from ultravox.model.weights.model_files import check_revision, hub_revision, open_weights
+from ultravox.model.weights.published_layout import name_in_composite, optional_json, published_adapters, published_lora
 from ultravox.model.weights.quantized_layers import NF4, is_packed, packed_layer, stored_key
 from ultravox.model.weights.stored_formats import (
     declared_quantization,
@@ -36,15 +37,12 @@ _TEXT_MODEL = re.compile(r"^(?:model\.language_model|language_model\.model)\.")
 _TOWER = re.compile(r"(?:model\.)?(?:(?:vision|audio)_\w+|embed_(?:vision|audio)|multi_modal_projector)\.")
 
 
-class SpeechEncoder(WhisperEncoder):
-    """Whisper's encoder alone, so that its decoder is never read."""
-
-    _keys_to_ignore_on_load_unexpected = ["decoder", "proj_out"]  # noqa: RUF012
-
-
 @dataclass(frozen=True)
 class Backbone:
-    """Where one backbone comes from. `attribute` is its name in the model, `role` its name in settings."""
+    """Where one backbone comes from. `attribute` is its name in the model, `role` its name in settings.
+
+    `whole` is the family of the audio LLM that it is a part of, if it is one.
+    """
 
     attribute: str
     role: str
@@ -52,11 +50,12 @@ class Backbone:
     source: str | None
     revision: str | None
     quantization: dict[str, Any] | None = None
+    whole: Any = None
 
     @property
     def model_class(self) -> Any:
         if self.attribute == "audio_tower":
-            return SpeechEncoder if self.config.model_type == WHISPER else transformers.MODEL_MAPPING[type(self.config)]
+            return (self.whole or encoder_family(self.config)).model_class(self.config)
         config = self.config.get_text_config() if self._is_text_model_only else self.config
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
             raise InputError(f"{self.role} is a '{self.config.model_type}' model, which is not a causal LM.")
@@ -65,6 +64,18 @@ class Backbone:
     @property
     def _is_text_model_only(self) -> bool:
         return self.config.model_type in TEXT_MODEL_ONLY
+
+    @property
+    def _is_picked_out(self) -> bool:
+        """Whether its source holds more than it, in a way that only we know."""
+        has_prefix = self.attribute == "audio_tower" and not self.whole and encoder_family(self.config).prefix
+        return bool(self.whole or has_prefix)
+
+    def _picked_out(self, stored: dict[str, Any]) -> dict[str, Any]:
+        if self.whole:
+            stored = {name_in_composite(self.whole, name) or "": tensor for name, tensor in stored.items()}
+        prefix = re.compile(rf"^{self.attribute if self.whole else encoder_family(self.config).prefix}\.")
+        return {prefix.sub("", name): tensor for name, tensor in stored.items() if prefix.match(name)} or stored
 
     @property
     def _title(self) -> str:
@@ -117,7 +128,7 @@ class Backbone:
                 raise self._unreadable("transformers does not know")
             if self.source is None:
                 return self._load(None, dtype, state_dict=dict(stored or {}), **options)
-        elif self.source is None or self._is_text_model_only or declared:
+        elif self.source is None or self._is_text_model_only or self._is_picked_out or declared:
             return self._load_lazily(dtype, stored or {}, options)
         check_revision(self.source, self.role, self.revision)
         revision = hub_revision(self.revision) or "main"
@@ -162,6 +173,7 @@ class Backbone:
         if self.source is not None:
             check_revision(self.source, self.role, self.revision)
             stored = open_weights(self.source, revision=hub_revision(self.revision), **hub_options)
+            stored = self._picked_out(stored) if self._is_picked_out else stored
         stored = {own: tensor for name, tensor in stored.items() if (own := self._own_name(name))}
         declared, table = declared_quantization(self.config), stored.get("model.embed_tokens.weight")
         if declared:
@@ -218,17 +230,10 @@ class Backbone:
 def backbones_of(config: UltravoxConfig) -> tuple[Backbone, Backbone]:
     if config.audio_config is None or config.text_config is None:
         raise InputError("The config needs audio_model_id or audio_config, and text_model_id or text_config.")
-    return (
-        Backbone("audio_tower", "audio_model", config.audio_config, config.audio_model_id, config.audio_model_revision),
-        Backbone(
-            "language_model",
-            "text_model",
-            config.text_config,
-            config.text_model_id,
-            config.text_model_revision,
-            config.text_model_quantization,
-        ),
-    )
+    whole = config.encoder if config.audio_llm else None
+    audio = (config.audio_config, config.audio_model_id, config.audio_model_revision, None)
+    text = (config.text_config, config.text_model_id, config.text_model_revision, config.text_model_quantization)
+    return Backbone("audio_tower", "audio_model", *audio, whole), Backbone("language_model", "text_model", *text, whole)
 
 
 def check_quantizable(config: UltravoxConfig, mode: str) -> list[str]:
@@ -237,3 +242,16 @@ def check_quantizable(config: UltravoxConfig, mode: str) -> list[str]:
     (llm := backbones_of(config)[1]).check_readable()
     with torch.device("meta"):
         return list(quantized_linears(llm.build(torch.float32)))
+
+
+def open_checkpoint(source: str, **hub_options: Any) -> dict[str, Any]:
+    """The lazy tensors that a model lays over its backbones. A published audio LLM's are its projector and adapter."""
+    weights, kind = (
+        open_weights(source, **hub_options),
+        optional_json(source, "config.json", **hub_options).get("model_type"),
+    )
+    if kind not in AUDIO_LLM_TYPES:
+        return weights
+    named = {name_in_composite(AUDIO_LLMS[kind], name) or "": tensor for name, tensor in weights.items()}
+    adapters = published_lora(source, **hub_options) and published_adapters(AUDIO_LLMS[kind], source, **hub_options)
+    return {name: tensor for name, tensor in named.items() if name.startswith("multi_modal")} | (adapters or {})

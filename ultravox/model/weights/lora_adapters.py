@@ -20,8 +20,12 @@ _OTHER_TARGETS = (
     ("c_attn",),
     ("Wqkv",),
 )
-# WavLM's attention reads its projections' weights and never calls them, so an adapter there would do nothing.
-_WAVLM_TARGETS = ("intermediate_dense", "output_dense")
+_ENCODERS_TARGETS = {
+    # WavLM's attention reads its projections' weights and never calls them, so an adapter there would do nothing.
+    "wavlm": ("intermediate_dense", "output_dense"),
+    "granite_speech_encoder": ("to_q", "to_kv"),
+    "gemma4_audio": ("q_proj.linear", "k_proj.linear"),
+}
 _PEFT_WRAPPER = "base_model.model."
 
 
@@ -31,8 +35,8 @@ def has_lora(lora_config: dict[str, Any] | None) -> bool:
 
 def default_targets(backbone: Any) -> tuple[str, ...]:
     """For new adapters: the layers that make queries and keys. A saved model names its own, or has DEFAULT_TARGETS."""
-    if backbone.config.model_type == "wavlm":
-        return _WAVLM_TARGETS
+    if backbone.config.model_type in _ENCODERS_TARGETS:
+        return _ENCODERS_TARGETS[backbone.config.model_type]
     names = {name.rpartition(".")[2] for name, _ in backbone.named_modules()}
     if names >= _W2V_BERT_NAMES.keys():
         return DEFAULT_TARGETS

@@ -18,7 +18,6 @@ from ultravox.data.settings import DISTILLATION
 from ultravox.engine.forward.listening import encodes_with_hints
 from ultravox.engine.forward.packing import shared_prefixes
 from ultravox.model.input_errors import InputError
-from ultravox.model.network.encoders import FRAMES_PER_SECOND, encoded_seconds
 from ultravox.model.weights.backbones import Backbone, backbones_of
 from ultravox.model.weights.lora_adapters import is_adapter
 from ultravox.model.weights.quantized_layers import is_packed
@@ -76,19 +75,17 @@ def _identity(backbone: Backbone, root: TrainingRoot, loaded: dict[str, Any], *d
 def _sizes_of_a_row(data_set: DataSet, maker: ExampleMaker, root: TrainingRoot) -> tuple[float, float, float]:
     """The mean bytes of a row's frames and of its teacher states, and its text's own tokens, from a sample."""
     config, rows = root.model.config, data_set.sample(_SAMPLED_ROWS)
-    seconds, tokens, texts = 0.0, 0, []
+    frames, tokens, texts = 0.0, 0, []
     for row in rows:
         try:
             conversation, chat, teacher = maker.text_of(row)
-            seconds += sum(
-                encoded_seconds(clip.stated_seconds() or 0, config.pad_audio_to_30s) for clip in conversation.clips
-            )
+            frames += sum(config.encoder.heard_frames(clip.stated_seconds() or 0) for clip in conversation.clips)
             tokens += 0 if teacher is None else len(teacher.targets)
             texts += [] if teacher is None else [(chat.sequence.inputs, len(teacher.inputs))]
         except InputError:
             continue  # the step that meets this row reports it
     size = root.model.dtype.itemsize / len(rows)
-    frame_bytes = seconds * FRAMES_PER_SECOND * config.audio_config.hidden_size * size
+    frame_bytes = frames * config.encoder.width * size
     width = (root.teacher or root.model.language_model).config.get_text_config().hidden_size
     own = sum(length for _, length in texts) - sum(map(len, shared_prefixes([prompt for prompt, _ in texts])))
     return frame_bytes, tokens * width * size, own / max(len(texts), 1)

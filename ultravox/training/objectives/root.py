@@ -15,6 +15,7 @@ from ultravox.data.tokenization import LOSS, NO_LOSS, TokenSequence
 from ultravox.engine.forward.packing import TokenLayout
 from ultravox.engine.forward.runner import ModelRunner, trains
 from ultravox.engine.kernels.flash_attention import flash
+from ultravox.model.input_errors import InputError
 from ultravox.model.network.composite import UltravoxModel
 from ultravox.model.weights.lora_adapters import as_loaded
 from ultravox.runtime.phases import phase
@@ -72,6 +73,11 @@ class TrainingRoot(ModelRunner):
         options: dict[str, Any] = {"use_reentrant": False}
         if keep_products:
             options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, _PRODUCTS)
+        if self.encoder_trains and not any(
+            hasattr(part, "gradient_checkpointing") for part in self.model.audio_tower.modules()
+        ):
+            kind = self.model.config.audio_config.model_type
+            raise InputError(f"A '{kind}' cannot train with gradient_checkpointing. Freeze it, or turn that off.")
         for backbone in (self.model.language_model, *([self.model.audio_tower] if self.encoder_trains else [])):
             backbone.train().activation_checkpointing_enable(options)
             backbone.disable_input_require_grads()  # only reentrant checkpointing needs that

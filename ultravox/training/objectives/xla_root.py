@@ -11,7 +11,7 @@ from ultravox.engine.forward.llm_families import decoder_of
 from ultravox.engine.forward.runner import Head
 from ultravox.model.input_errors import require
 from ultravox.model.network.composite import UltravoxModel
-from ultravox.model.network.encoders import encode_padded_whisper, frame_count
+from ultravox.model.network.encoders import encode_padded_whisper
 from ultravox.training.batching.batches import MicroBatch
 from ultravox.training.objectives.losses import ChunkedHead
 from ultravox.training.objectives.root import PassPlan, TrainingRoot
@@ -65,7 +65,7 @@ class XlaRoot(TrainingRoot):
         dropped, kept, real = torch.zeros(count, 1, dtype=torch.long), torch.zeros(count, 1, dtype=torch.long), []
         for index, (chunk, values) in enumerate(zip(chunks, features, strict=True)):
             mels[index, :, : values.shape[1]], lengths[index], dropped[index] = values, values.shape[1], chunk.dropped
-            kept[index] = frame_count(config.audio_config, values.shape[1]) - chunk.dropped
+            kept[index] = config.encoder.frame_count(values.shape[1]) - chunk.dropped
             real += [index * tokens + token for token in range(-(-int(kept[index]) // stack))]
         steps = torch.arange(tokens * stack)
         source, present = self.place_rows((steps + dropped).clamp(max=time // 2 - 1)), self.place_rows(steps < kept)

@@ -69,7 +69,7 @@ class AlignmentSettings:
 
 @dataclass
 class HintSettings:
-    """Whisper's transcript of each clip, which the LLM reads after the clip's audio tokens."""
+    """Each clip's transcript by Whisper or by the encoder's CTC head, which the LLM reads after the audio tokens."""
 
     enabled: bool | None = None
     """Give the LLM hints, in training and whenever the model is used. Unset: false, or the loaded model's."""

@@ -213,7 +213,7 @@ class Footprint:
         """What it and the projector keep for the backward pass, and what comes and goes."""
         config, each = self.model.config, layout.dtype_bytes
         audio, width = config.audio_config, config.audio_config.hidden_size
-        inner = audio.encoder_ffn_dim if audio.model_type == WHISPER else audio.intermediate_size
+        inner = config.encoder.inner_width
         kept = size.audio_tokens * ((10 + each) * width * config.stack_factor + 12 * config.hidden_size)
         kept += each * count(self.model.multi_modal_projector)
         if self.settings.audio_model_lora_config.trains and size.tokens:

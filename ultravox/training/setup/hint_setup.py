@@ -9,6 +9,7 @@ from ultravox.engine.forward.llm_families import packed_family
 from ultravox.evaluation.references.transcriber import whisper_language
 from ultravox.model.chat.messages import Tool, listed_values
 from ultravox.model.input_errors import InputError
+from ultravox.model.listening.ctc_hints import ctc_head
 from ultravox.model.listening.hint_config import HintConfig
 from ultravox.model.listening.hint_decoder import read_whisper_settings
 from ultravox.model.listening.hint_rescorer import ROLE, rescorer_backbone
@@ -21,6 +22,7 @@ from ultravox.training.setup.feature_settings import HintSettings
 log = logging.getLogger(__name__)
 
 _FROM_TOOLS = "tools"
+_ONLY_WHISPERS = ("silence_secs", "context", "beams", "rescorer")
 # What a model keeps of the settings.
 _KEPT = [field.name for field in dataclasses.fields(HintConfig) if hasattr(HintSettings, field.name)]
 
@@ -35,8 +37,14 @@ def set_up_hints(wanted: HintSettings, config: UltravoxConfig) -> None:
         config.hint_config = None
         return
     stored = config.hint_config or HintConfig(config.audio_model_id or "", config.audio_model_revision)
-    if config.audio_config.model_type != WHISPER or not stored.model:
-        raise InputError("hint_config needs an audio_model that names a whole Whisper model.")
+    if not stored.model:
+        raise InputError("hint_config needs an audio_model that names a whole Whisper, or an encoder with a CTC head.")
+    if not (is_whisper := config.audio_config.model_type == WHISPER):
+        ctc_head(stored, config.audio_config)
+        stored = dataclasses.replace(stored, silence_secs=0.0)
+        for key in _ONLY_WHISPERS:
+            if getattr(wanted, key) not in (None, "", getattr(stored, key)):
+                raise InputError(f"hint_config.{key} is for Whisper's decoder, and these hints are CTC's. Remove it.")
     if config.pad_audio_to_30s:
         raise InputError("pad_audio_to_30s is for llama.cpp, which cannot make hints. Set hint_config.enabled false.")
     wanted.language = whisper_language(wanted.language)
@@ -47,7 +55,8 @@ def set_up_hints(wanted: HintSettings, config: UltravoxConfig) -> None:
         setattr(wanted, key, getattr(stored, key) if getattr(wanted, key) is None else getattr(wanted, key))
     if wanted.tool_spelling and not wanted.lowercase:
         raise InputError("hint_config.tool_spelling marks the tools' values in a lower-case hint. Set lowercase too.")
-    read_whisper_settings(stored.model, stored.revision, wanted.language)
+    if is_whisper:
+        read_whisper_settings(stored.model, stored.revision, wanted.language)
     config.hint_config = dataclasses.replace(stored, **{key: getattr(wanted, key) for key in _KEPT})
     if wanted.rescorer:
         if packed_family(rescorer := rescorer_backbone(config.hint_config).config) is None:
@@ -85,7 +94,7 @@ def fill_in_context(config: UltravoxConfig) -> None:
 
 def hint_sources(config: UltravoxConfig) -> dict[str, str | None]:
     """What the hints depend on beside the settings and Whisper's weights."""
-    if not (hints := config.hint_config):
+    if not (hints := config.hint_config) or config.audio_config.model_type != WHISPER:
         return {}
     stored = read_whisper_settings(hints.model, hints.revision, hints.language).to_diff_dict()
     text = json.dumps({key: value for key, value in stored.items() if key != "transformers_version"}, sort_keys=True)

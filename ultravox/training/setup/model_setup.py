@@ -25,11 +25,12 @@ from ultravox.training.setup.teachers import check_vocabulary, set_up_teacher
 
 log = logging.getLogger(__name__)
 
+_TOKENS_PER_SECOND = 6.25
 _ROLES = ("audio_model", "text_model")
 # Each shape setting, with its name in config.json and its value in a new model.
 _SHAPE = {
     "projector_hidden_size": ("hidden_size", 4096),
-    "stack_factor": ("stack_factor", 8),
+    "stack_factor": ("stack_factor", 1),  # until the encoder is known
     "projector_ln_mid": ("projector_ln_mid", True),
     "num_projector_layers": ("num_projector_layers", 0),
     "audio_latency_block_size": ("audio_latency_block_size", None),
@@ -53,6 +54,8 @@ def _refuse_conflict(key: str, given: Any, loaded: Any) -> None:
 
 def _loaded_config(settings: TrainSettings, load_dir: str) -> UltravoxConfig:
     config = UltravoxConfig.read(load_dir)
+    if config.audio_llm:
+        _check_audio_llm(settings, config.audio_llm)
     for role in _ROLES:
         given = getattr(settings, role)
         _refuse_conflict(role, given and portable_id(given), getattr(config, f"{role}_id"))
@@ -69,7 +72,23 @@ def _new_config(settings: TrainSettings) -> UltravoxConfig:
     values: dict[str, Any] = {f"{role}_id": portable_id(getattr(settings, role)) for role in _ROLES}
     for key, (stored_key, default) in _SHAPE.items():
         values[stored_key] = default if getattr(settings, key) is None else getattr(settings, key)
-    return UltravoxConfig(**values)
+    config = UltravoxConfig(**values)
+    if settings.stack_factor is None:
+        config.stack_factor = round(config.encoder.frames_per_second / _TOKENS_PER_SECOND)
+    return config
+
+
+def _check_audio_llm(settings: TrainSettings, family: str) -> None:
+    """Its export is of the stock class, with the original's processor and template."""
+    own_network = ("projector_hidden_size", "projector_ln_mid", "num_projector_layers", "audio_latency_block_size")
+    refused = {key: getattr(settings, key) for key in (*own_network, "pad_audio_to_30s", "chat_template", "ctc_guide")}
+    refused |= {"max_dropped_frames": settings.max_dropped_frames, "hint_config": settings.hint_config.enabled}
+    refused |= {
+        "alignment_config": settings.alignment_config.steps,
+        "hot_words_config": settings.hot_words_config.share,
+    }
+    if given := [key for key, value in refused.items() if value]:
+        raise InputError(f"A {family} model cannot have {' or '.join(given)}, as it keeps its own network and prompt.")
 
 
 def _lora_config(key: str, wanted: LoraSettings, loaded: dict[str, Any] | None, backbone: Backbone) -> dict[str, Any]:
@@ -112,7 +131,7 @@ def set_up_model(settings: TrainSettings, dtype: torch.dtype) -> ModelSetup:
         setattr(settings, role, source)
         if source and not getattr(config, f"{role}_revision"):
             setattr(config, f"{role}_revision", current_revision(source, role))
-    for key, (stored_key, _) in _SHAPE.items():
+    for key, (stored_key, _) in {} if config.audio_llm else _SHAPE.items():
         setattr(settings, key, getattr(config, stored_key))
     settings.chat_template_kwargs = {**(config.chat_template_kwargs or {}), **settings.chat_template_kwargs}
     config.chat_template_kwargs = copy.deepcopy(settings.chat_template_kwargs)

@@ -1,11 +1,13 @@
 """Turns the optimizer's keys into what the Trainer and the step take."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 
 from ultravox.model.input_errors import InputError, first_line
+from ultravox.model.network.composite import UltravoxModel
 from ultravox.training.setup.schedule import interval
 from ultravox.training.setup.settings import TrainSettings
 
@@ -47,3 +49,24 @@ def training_arguments(settings: TrainSettings, steps: int, device: torch.device
         report_to="none",
         disable_tqdm=True,
     )
+
+
+def own_rates(settings: TrainSettings, model: UltravoxModel) -> dict[torch.nn.Module, float]:
+    """The parts whose learning rate is not `lr`."""
+    rates = {
+        model.multi_modal_projector: settings.projector_lr,
+        model.audio_tower: settings.audio_model_lr,
+        model.language_model: settings.text_model_lr,
+    }
+    return {part: rate for part, rate in rates.items() if rate is not None}
+
+
+def give_own_rates(optimizer: Any, rates: dict[torch.nn.Module, float]) -> None:
+    """Before there is a schedule. The last group keeps `lr`, and is the only one that torch can restore if empty."""
+    *others, last = optimizer.param_groups
+    for group in (*others, last):
+        for part, rate in rates.items():
+            weights = set(part.parameters())
+            others.append(group | {"params": [one for one in group["params"] if one in weights], "lr": rate})
+            group["params"] = [one for one in group["params"] if one not in weights]
+    optimizer.param_groups[:] = [*(group for group in others if group["params"]), last]

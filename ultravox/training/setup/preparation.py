@@ -27,7 +27,6 @@ from ultravox.evaluation.metrics.judge import with_judge
 from ultravox.evaluation.scoring import check_scoring
 from ultravox.model.input_errors import InputError, require
 from ultravox.model.network.config import UltravoxConfig
-from ultravox.model.network.encoders import FRAMES_PER_SECOND
 from ultravox.model.weights.model_files import current_revision, portable_id
 from ultravox.runtime.cores import usable_cores
 from ultravox.runtime.hardware import choose_device, choose_dtype, tune_allocator
@@ -83,9 +82,11 @@ def _training_work(mix: Mix, maker: ExampleMaker, steps: int, rank_count: int) -
     for row in (row for data_set in mix.sets for row in data_set.sample(-(-_WORK_ROWS // len(mix.sets)))):
         with contextlib.suppress(InputError):  # the step that meets this row reports it
             conversation, chat, _ = maker.text_of(row)
-            frames = FRAMES_PER_SECOND * sum(clip.stated_seconds() or 0 for clip in conversation.clips)
+            heard = sum(
+                maker.processor.config.estimated_tokens(clip.stated_seconds() or 0) for clip in conversation.clips
+            )
             after_prompt = len(chat.sequence.ids) - chat.sequence.ids.argmin() * bool(conversation.clips)
-            lengths.append(after_prompt + frames / maker.processor.config.stack_factor)
+            lengths.append(after_prompt + heard)
     tokens = steps * mix.global_batch / rank_count * sum(lengths) / max(len(lengths), 1)
     # The backward pass is as much again.
     return Work(tokens=2 * tokens, passes=2 * steps * maker.collator.passes)

@@ -2,9 +2,8 @@
 
 from ultravox.model.input_errors import InputError
 from ultravox.model.network.config import UltravoxConfig
-from ultravox.model.weights.backbones import check_quantizable
+from ultravox.model.weights.backbones import check_quantizable, open_checkpoint
 from ultravox.model.weights.lora_adapters import plain_name
-from ultravox.model.weights.model_files import open_weights
 from ultravox.model.weights.quantized_layers import NF4, is_packed
 from ultravox.training.setup.settings import TrainSettings
 
@@ -28,7 +27,7 @@ def set_up_quantization(settings: TrainSettings, config: UltravoxConfig, load_di
         raise InputError("A quantized LLM runs with neither backend xla nor torch_compile. Remove one of the two.")
     if wanted and not loaded:
         names = {f"language_model.{name}.weight" for name in check_quantizable(config, wanted["mode"])}
-        tuned = load_dir and (not config.text_model_id or names & set(map(plain_name, open_weights(load_dir))))
+        tuned = load_dir and (not config.text_model_id or names & set(map(plain_name, open_checkpoint(load_dir))))
         if wanted["mode"] == NF4 and tuned:
             raise InputError(
                 "nf4 reads the LLM's linear layers from text_model, and the model in model_load_dir stores its own. "

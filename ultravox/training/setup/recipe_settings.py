@@ -58,15 +58,15 @@ class RecipeSettings:
     text_model: str | None = None
     """The LLM: a Hub id or a folder."""
     audio_model: str | None = None
-    """The encoder, a Whisper or wav2vec2-family model: a Hub id or a folder."""
+    """The encoder, a Whisper, Parakeet, Moonshine or wav2vec2-family model: a Hub id or a folder."""
     model_load_dir: str | None = None
-    """Start from this Ultravox model, with its backbones and projector shape: a folder, a Hub id or wandb://."""
+    """Start from this Ultravox model or audio LLM, with its backbones and projector: a folder, Hub id or wandb://."""
     data_type: str = "auto"
     """The backbones' dtype: auto, bfloat16, float16 or float32. auto takes bfloat16 where the hardware has it."""
     projector_hidden_size: int | None = None
     """The projector's width. Unset: 4096, or the loaded model's."""
     stack_factor: int | None = None
-    """Encoder frames per LLM token. Unset: 8, or the loaded model's."""
+    """Encoder frames per LLM token. Unset: about 6 tokens a second, which is 8 for Whisper, or the loaded model's."""
     projector_ln_mid: bool | None = None
     """Normalise inside the projector rather than after it. Unset: true, or the loaded model's."""
     num_projector_layers: int | None = None
@@ -113,6 +113,12 @@ class RecipeSettings:
     """adamw_torch (fused where the device allows), adamw_torch_fused, sgd, adagrad, rmsprop or adafactor."""
     lr: float = 2e-3
     """Peak learning rate."""
+    projector_lr: float | None = None
+    """The projector's peak learning rate, on the same schedule. Unset: lr."""
+    audio_model_lr: float | None = None
+    """The same for what trains in the encoder. Unset: lr."""
+    text_model_lr: float | None = None
+    """The same for what trains in the LLM. Unset: lr."""
     lr_scheduler: str = "cosine"
     """A transformers schedule, such as constant, linear, cosine or cosine_with_min_lr."""
     lr_scheduler_kwargs: dict[str, Any] = structured(dict)

@@ -172,6 +172,10 @@ class TrainSettings(ScoringSettings, RecipeSettings):
         at_least(1, self, "batch_size", "grad_accum_steps", "val_batch_size", "num_processes", "fsdp_shard_size")
         at_least(1, self, "stack_factor", "audio_latency_block_size", "max_response_tokens", "max_batch_tokens")
         at_least(0, self, "lr", "lr_warmup_steps", "weight_decay", "max_grad_norm", "seed")
+        at_least(0, self, "projector_lr", "audio_model_lr", "text_model_lr")
+        for role in ("audio_model", "text_model"):
+            if getattr(self, f"{role}_lr") is not None and not getattr(self, f"{role}_lora_config").trains:
+                raise InputError(f"{role}_lr is set, but nothing there trains. Set {role}_lora_config, or remove it.")
         at_least(0, self, "val_steps", "save_steps", "logging_steps", "save_total_limit", "profile_steps")
         at_least(0, self, "num_projector_layers", "ctc_guide", "loop_guard_tokens", "min_confidence")
         if (self.min_confidence or 0) > 1:

@@ -29,7 +29,7 @@ def join_xla() -> Ranks:
 
 def check_for_xla(settings: TrainSettings, config: UltravoxConfig) -> None:
     if config.audio_config.model_type != WHISPER:
-        raise InputError("backend xla needs a Whisper encoder: padding to fixed shapes changes wav2vec2's output.")
+        raise InputError("backend xla needs a Whisper encoder: padding to fixed shapes changes another's output.")
     if not is_dense(config.text_config):
         dense = ", ".join(name for name, family in FAMILIES.items() if family.dense)
         raise InputError(f"backend xla cannot lay out this '{config.text_config.model_type}' LLM. It takes: {dense}.")
