@@ -4,7 +4,7 @@ import re
 
 import soundfile
 
-from tests import runs, tiny_models
+from tests import audio_llms, runs, tiny_models
 from tests.chat_templates import NO_TOOLS_TEMPLATE, TOOLS, calls
 from tests.recordings import speech, write_rows
 from ultravox import api
@@ -40,10 +40,13 @@ def stand_ins(name, rows, folder, start):
     keys = {"config_path": recipe_files(name), "train_sets": [rows], "output_dir": str(folder)}
     keys |= {"max_steps": 2, "batch_size": 2, "lr_warmup_steps": 0, "val_steps": 2, "save_steps": 0}
     keys |= {"data_type": "float32", "device": "cpu", "num_workers": 0, "cache_dir": f"{folder}-cache"}
-    if "model_load_dir" in own or "--model_load_dir" in _command(name):
+    if name == "finetune.yaml":
+        keys["model_load_dir"] = audio_llms.published("qwen3_asr")
+    elif "model_load_dir" in own or "--model_load_dir" in _command(name):
         keys["model_load_dir"] = str(start)
     else:
         encoder = tiny_models.whole_whisper() if hints.get("enabled") else tiny_models.encoder()
+        encoder = tiny_models.encoder("parakeet") if "parakeet" in own.get("audio_model", "") else encoder
         keys |= {"text_model": tiny_models.llm(), "audio_model": encoder, "projector_hidden_size": 32}
     if hints.get("rescorer"):
         keys["hint_config"] = {"rescorer": tiny_models.llm()}

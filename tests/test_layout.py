@@ -6,7 +6,7 @@ from tests.runs import ROOT
 
 PACKAGE, TESTS = ROOT / "ultravox", ROOT / "tests"
 # Samples of what releases stored, and the tests that need an environment of their own.
-OWN_FOLDERS = {"formats", "gguf", "gpu", "xla"}
+OWN_FOLDERS = {"finetuning", "formats", "gguf", "gpu", "xla"}
 # A module imports from its own line and later ones.
 ORDER = [
     {"__init__", "__main__", "train", "evaluate", "infer", "export", "prepare", "plan", "bench", "demo", "serve"},

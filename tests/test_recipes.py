@@ -50,10 +50,13 @@ def test_a_recipe_gives_one_reply_through_every_door(name, start, from_remote_co
         keys = {"format": kind, "check_samples": 1, "keep_failed": kind != "hf"}
         return api.export(model=[str(run)], output_dir=str(tmp_path / kind), **keys)
 
+    if config["audio_llm"]:  # its export has no code of ours. tests/finetuning gives it to the stock class
+        assert doors.from_pipeline(export("hf"), clips, TOKENS) == wanted
+        return
     assert from_remote_code(export("hf"), clips, TOKENS) == wanted
-    if reads_hints:
+    if reads_hints or "parakeet" in recipe.get("audio_model", ""):
         for kind in ("vllm", "gguf"):
-            with pytest.raises(api.InputError, match="hints"):
+            with pytest.raises(api.InputError, match="hints" if reads_hints else "only Whisper"):
                 export(kind)
             assert not (tmp_path / kind).exists()
         return

@@ -10,7 +10,7 @@ import huggingface_hub.constants
 import pytest
 import soundfile
 
-from tests import doors, runs, tiny_models
+from tests import audio_llms, doors, runs, tiny_models
 from tests.exports import answer_without_this_package, exported
 from tests.mock_hub import TOKEN, MockHub
 from tests.mock_servers import serving
@@ -55,6 +55,23 @@ def test_a_pushed_model_is_private_and_loads_by_its_id_without_this_package(over
     assert b'model="me/speech-v0.1"' in hub.files["me/speech-v0.1"]["README.md"]
     clip, variables = manifest.replace("rows.jsonl", "3.wav"), {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path)}
     assert answer_without_this_package("me/speech-v0.1", clip, tmp_path, **variables) == read_rows(manifest)[3]["text"]
+
+
+def test_an_audio_llm_is_tuned_from_its_id_and_pushed_as_its_stock_class(hub, rows, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    published = {
+        file.name: file.read_bytes() for file in Path(audio_llms.published("granite_speech-adapter")).iterdir()
+    }
+    hub.files["them/speech"], hub.private["them/speech"] = published | {"notes.py": b""}, False
+    run = runs.train(
+        tmp_path / "run", rows, **audio_llms.tuning("granite_speech-adapter") | {"model_load_dir": "them/speech"}
+    )
+    assert UltravoxConfig.read(str(run)).text_model_revision == hub.commit_of("them/speech")
+    push(run, "--check_samples", 1)
+    pushed, clips = hub.files["me/speech-v0.1"], doors.requests_of(rows)[:2]
+    assert pushed.keys() == {name for name in published if "adapter" not in name} | {"ultravox_defaults.json"}
+    assert b"base_model:\n- them/speech\n" in pushed["README.md"]
+    assert doors.from_pipeline("me/speech-v0.1", clips, 4) == doors.from_pipeline(run, clips, 4)
 
 
 def test_a_refused_token_is_reported_before_anything_is_written(overfitted, hub, tmp_path, monkeypatch):

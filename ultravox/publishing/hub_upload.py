@@ -19,12 +19,14 @@ from ultravox.model.chat.messages import DEFAULT_PROMPT
 from ultravox.model.input_errors import InputError, first_line
 from ultravox.model.listening.hint_config import CARRIED_FOLDERS
 from ultravox.model.network.composite import UltravoxModel
+from ultravox.model.weights.published_layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, DEFAULTS_FILE
 
 log = logging.getLogger(__name__)
 
 # An earlier export's weights, which a loader might take in place of the new ones.
-_REPLACED_FILES = ["model*.safetensors", "model.safetensors.index.json", "consolidated.safetensors", "adapter_*"]
+_REPLACED_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 _REPLACED_FILES += [f"{name}/*" for name in CARRIED_FOLDERS.values()]
+_REPLACED_STOCK_FILES = [*_REPLACED_FILES, "consolidated.safetensors", ADAPTER_CONFIG, ADAPTER_WEIGHTS]
 
 
 @contextlib.contextmanager
@@ -82,7 +84,8 @@ def _check_upload(folder: Path, copy: Path, repo: str, loads: bool) -> None:
 
 def upload(folder: Path, repo: str, loads: bool) -> None:
     """With `loads`, the folder is a pipeline, and the copy's output is compared too."""
-    api, replaced = huggingface_hub.HfApi(), _REPLACED_FILES if (folder / "config.json").exists() else None
+    api = huggingface_hub.HfApi()
+    replaced = _REPLACED_FILES if loads else _REPLACED_STOCK_FILES if (folder / DEFAULTS_FILE).exists() else None
     # Beside the export, where there was room for it, and never from a cache that might hold our own copy.
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".upload-check-") as scratch:
         with _explained_failures(repo):

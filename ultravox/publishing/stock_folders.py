@@ -78,7 +78,7 @@ def _write_mistrals_files(model: UltravoxModel, changed: dict[str, torch.Tensor]
     theirs, text = load_file(weights), config.text_config
     stored = open_weights(str(config.text_model_id), revision=hub_revision(config.text_model_revision))
     head_counts = {text.num_attention_heads, text.num_key_value_heads, config.audio_config.num_attention_heads}
-    placed = {}
+    placed: dict[str, torch.Tensor] = {}
     for name, tuned in changed.items():
         before = stored[name][...]
         orders = [(before, tuned)] + [
@@ -98,7 +98,7 @@ def write_stock(model: UltravoxModel, folder: Path, export_format: str) -> None:
     """`model` is merged. Tensors that did not change keep their published bytes."""
     config, dtype = model.config, model.dtype
     source, hub_options = str(config.text_model_id), {"revision": hub_revision(config.text_model_revision)}
-    changed, places, size = dict(_changed(model, open_weights(source, **hub_options), dtype)), {}, 0
+    changed, places, size = dict(_changed(model, open_weights(source, **hub_options), dtype)), dict[str, str](), 0
     for file in map(Path, weight_files(source, **hub_options)):
         tensors = {name: changed.get(name, tensor) for name, tensor in load_file(file).items()}
         save_file(tensors, folder / file.name, {"format": "pt"})

@@ -210,7 +210,7 @@ class ModelRunner(nn.Module):
         as_second: Callable[[], contextlib.AbstractContextManager[Any]],
     ) -> list[torch.Tensor]:
         """`read` for two packed layouts with their audio, the second inside `as_second`, in one way through the LLM."""
-        layouts, passes = [self.place(layout) for layout, _ in readings], []
+        layouts, passes = [self.place(layout) for layout, _ in readings], list[PackedPass]()
         with self._precision(llm):
             for layout, (_, heard) in zip(layouts, readings, strict=True):
                 with as_second() if passes else contextlib.nullcontext():

@@ -57,7 +57,8 @@ def _gaps(runner: ModelRunner, extractor: Any, nudge: float) -> tuple[float, flo
     chunks = [[AudioChunk(one) for one in packer.encoder.features(extractor, clip)] for clip in clips]
     audio = packer.lay_out([chunk for clip in chunks for chunk in clip])
     vectors = runner.hear(runner.stacked_frames(audio), audio)[-sum(map(packer.tokens_in, chunks[-1])) :]
-    text = np.random.default_rng(0).integers(*((model.config.vocab_size or 1) // n for n in (16, 4)), _TEXT_TOKENS)
+    vocabulary = model.config.vocab_size or 1
+    text = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 4, _TEXT_TOKENS)
     ids = torch.tensor([[*text, *[AUDIO_ID] * len(vectors), *text]], device=model.device)
     inputs = {
         name: one.to(model.device) for name, one in model.config.encoder.stock_inputs(extractor, clips[-1]).items()
