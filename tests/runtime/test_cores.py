@@ -64,6 +64,7 @@ def test_ranks_divide_the_quota_unless_the_user_chose(given, alone, each, contai
     os.environ.update(given)
     cores.share_the_machine()
     assert (cores.usable_cores(), os.environ["OMP_NUM_THREADS"]) == (4, alone)
+    assert ("GOMP_SPINCOUNT" in os.environ) == (not given)
     said = "e['OMP_NUM_THREADS'] + ' ' + e['OMP_WAIT_POLICY']"
     launch(["-c", f"from os import environ as e; open({str(tmp_path)!r} + '/' + e['RANK'], 'w').write({said})"], 2)
     assert [file.read_text() for file in tmp_path.iterdir()] == [each, each]

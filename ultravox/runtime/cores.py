@@ -70,7 +70,10 @@ def threads_for_each_of(processes: int) -> dict[str, str]:
 def share_the_machine() -> None:
     """OpenMP reads its variables once, as torch loads."""
     # A thread that spins while it waits takes the core from the very thread that it waits for, if the machine is busy.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+        # A brief spin spans the gap between two operators. Waking a virtual machine's idle core takes far longer.
+        os.environ.setdefault("GOMP_SPINCOUNT", "800")
     if os.environ.get(_THREADS) or os.environ.get("MKL_NUM_THREADS") or (cores := usable_cores()) == _visible_cores():
         return
     import psutil
