@@ -169,7 +169,7 @@ def test_only_the_hf_export_takes_a_model_with_hints(rows, tmp_path, log):
     keys = {"audio_model": "openai/whisper-tiny", "hint_config": hints, "do_train": False}
     run = runs.train(tmp_path / "run", rows, **keys, **runs.LORA)
     for refused in ("vllm", "gguf"):
-        with pytest.raises(InputError, match="cannot make the Whisper hints"):
+        with pytest.raises(InputError, match="cannot make the hints"):
             exported(tmp_path / refused, run, format=refused)
     card = (exported(tmp_path / "hf", run, check_sets=CORPUS / "example.opus") / "README.md").read_text()
     assert "the decoder of `openai/whisper-tiny`" in card and "1 of 1 replies are the source model's" in log.text

@@ -83,7 +83,7 @@ def test_a_torch_that_is_already_loaded_keeps_to_the_quota(container):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the spin count is GNU OpenMP's")
-def test_the_openmp_that_torch_loads_does_not_spin():
+def test_the_openmp_that_torch_loads_spins_only_briefly():
     variables = {name: value for name, value in os.environ.items() if name not in OURS} | {"OMP_DISPLAY_ENV": "verbose"}
     words = [sys.executable, "-c", "from ultravox import api; import torch"]
-    assert "GOMP_SPINCOUNT = '0'" in subprocess.run(words, env=variables, capture_output=True, text=True).stderr
+    assert "GOMP_SPINCOUNT = '800'" in subprocess.run(words, env=variables, capture_output=True, text=True).stderr

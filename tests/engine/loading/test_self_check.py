@@ -127,7 +127,7 @@ def test_rounding_raises_no_alarm(family, log):
 
 
 def test_rounding_that_exceeds_the_tolerance_is_measured_and_excused(monkeypatch, log):
-    monkeypatch.setitem(self_check._TOLERANCE, torch.bfloat16, 0.0)
+    monkeypatch.setitem(self_check.TOLERANCE, torch.bfloat16, 0.0)
     assert loaded(tiny_models.llm("qwen2"), dtype=torch.bfloat16).packs_tokens
 
 
