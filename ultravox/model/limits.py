@@ -42,7 +42,10 @@ class ClipLimits:
 
     @classmethod
     def of(cls, config: UltravoxConfig, max_clip_secs: float | None = None) -> "ClipLimits":
-        limits, most = cls._learnt(config, max_clip_secs), config.encoder.longest_clip_secs
+        limits = cls._learnt(config, max_clip_secs)
+        if not config.audio_llm:
+            return limits
+        most = config.encoder.longest_clip_secs  # its own processor would cut a longer clip
         return cls(min(limits.whole, most), min(limits.piece, most), min(limits.answered, most))
 
     @classmethod
