@@ -172,6 +172,9 @@ def test_only_the_hf_export_takes_a_model_with_hints(rows, tmp_path, log):
         with pytest.raises(InputError, match="cannot make the hints"):
             exported(tmp_path / refused, run, format=refused)
     card = (exported(tmp_path / "hf", run, check_sets=CORPUS / "example.opus") / "README.md").read_text()
-    assert "the decoder of `openai/whisper-tiny`" in card and "1 of 1 replies are the source model's" in log.text
+    assert (
+        "the transcript that `openai/whisper-tiny` writes" in card
+        and "1 of 1 replies are the source model's" in log.text
+    )
     stored = json.loads((tmp_path / "hf/config.json").read_text())["hint_config"]
     assert (stored["model"], stored["rescorer"]) == ("openai/whisper-tiny", "./hint_rescorer")
