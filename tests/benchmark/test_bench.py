@@ -31,7 +31,6 @@ def test_nf4_under_fsdp_reaches_the_stock_recipes_loss(rows, tmp_path):
     assert float(fast["final_loss"]) == pytest.approx(float(baseline["final_loss"]), abs=1e-3)
 
 
-@pytest.mark.skipif(not tiny_models.LONG, reason="starts three processes; set ULTRAVOX_TEST_LONG=1")
 def test_both_paths_reach_the_same_loss_and_a_failure_is_a_row(rows, tmp_path):
     scenarios = [
         {"name": "=absent", "train_sets": "absent.jsonl"},

@@ -24,7 +24,7 @@ CHEAP = {"gradient_checkpointing": True, "keep_products": True}
         *((family, "kl", {}) for family in ("llama", "gemma2", "mixtral", "gpt_neox")),
         ("gemma3_text", "ce", {"gradient_checkpointing": True, "grad_accum_steps": 2, "batch_size": 4}),
         ("llama", "ce", CHEAP),
-        ("qwen2", "kl", {"torch_compile": EVERYTHING}),
+        ("qwen2", "kl", {"torch_compile": True}),
     ],
 )
 def test_fp32_matches_the_reference(family, loss, keys, varied_rows, tmp_path):

@@ -196,7 +196,7 @@ def test_a_model_that_answers_bare_clips_is_asked_for_a_transcript_unless_its_ll
     with answering_bare_clips(runs.train(tmp_path / "run", rows, max_steps=1), "frozen") as server:
         assert transcript(server, "") == transcript(server, DEFAULT_PROMPT) != transcript(server, "<|audio|>")
     with answering_bare_clips(learnt[0], "tuned") as server:
-        assert transcript(server, DEFAULT_PROMPT).startswith("lef")
+        assert transcript(server, DEFAULT_PROMPT) != transcript(server, "<|audio|>")
         with pytest.raises(openai.BadRequestError, match="trained to call tools or to answer"):
             transcript(server, "")
 

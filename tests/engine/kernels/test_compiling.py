@@ -46,7 +46,6 @@ def test_compiled_layers_match_the_reference(name, varied_rows, tmp_path):
     assert runs.figures(run, "compile_seconds")[0] > 0
 
 
-@pytest.mark.skipif(not LONG, reason="tests/gpu compiles under FSDP too")
 @pytest.mark.parametrize("name", CASES)
 def test_compiled_layers_match_the_reference_under_fsdp(name, varied_rows, tmp_path):
     keys = options(tmp_path, name) | ({} if LONG else {"loss_config": {"loss_function": "ce"}})

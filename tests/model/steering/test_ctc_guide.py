@@ -21,7 +21,7 @@ from ultravox.model.steering.ctc_guide import Paths
 from ultravox.model.steering.ctc_scores import TokenDirections
 
 # The LLM does not train with the projector, so CTC alone knows what is said.
-GUIDED = {"alignment_config": {"steps": 300, "batch_size": 8, "lr": 0.01, "weight": 0.3}, "ctc_guide": 1.5}
+GUIDED = {"alignment_config": {"steps": 500, "batch_size": 8, "lr": 0.01, "weight": 0.3}, "ctc_guide": 3.0}
 GUIDED |= {
     "max_steps": 1,
     "lr": 0,
@@ -113,7 +113,7 @@ def test_the_guide_has_an_llm_that_cannot_listen_write_what_is_said(trained, row
         return sum(unspaced(text) == unspaced(row["text"]) for text, row in pairs)
 
     assert right("without", ctc_guide=0) <= 2
-    assert right("with") >= 9  # of 16; processors round differently in its training
+    assert right("with") >= 12
 
 
 def test_every_use_of_the_model_is_guided_alike_and_only_when_asked_for_a_transcript(trained, rows, tmp_path):
